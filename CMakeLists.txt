@@ -1,0 +1,68 @@
+cmake_minimum_required(VERSION 3.18)
+project(fusion_pass LANGUAGES CXX)
+
+option(FUSION_PASS_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
+option(FUSION_PASS_EMULATE_512 "Add a slow build with AVX-512's tile shapes, for tests" OFF)
+
+if(NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang")
+  message(FATAL_ERROR "The kernels use GCC's vector extensions: build with GCC or Clang.")
+endif()
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+add_compile_options(-Wall -Wextra -Wno-psabi -ffp-contract=fast -fno-math-errno)
+if(FUSION_PASS_SANITIZE)
+  add_compile_options(-g1 -fsanitize=address,undefined -fno-sanitize-recover=all)
+  add_link_options(-fsanitize=address,undefined)
+endif()
+
+set(kernels ${CMAKE_CURRENT_SOURCE_DIR}/fusion_pass/kernels)
+include_directories(${kernels})
+add_library(fusion_pass MODULE
+  ${kernels}/cpu/device.cpp
+  ${kernels}/cpu/plan.cpp
+  ${kernels}/cpu/run.cpp
+  ${kernels}/ort/attributes.cpp
+  ${kernels}/ort/bind.cpp
+  ${kernels}/ort/register.cpp)
+set_target_properties(fusion_pass PROPERTIES PREFIX lib SUFFIX .so)
+if(NOT APPLE)
+  # ONNX Runtime unloads the library with the last SessionOptions that named it, while sessions
+  # and threads may still hold its code.
+  target_link_options(fusion_pass PRIVATE -Wl,-z,nodelete)
+endif()
+
+# Add the plainest first: of two copies of an inline function, the linker keeps the first.
+function(add_instruction_set name)
+  add_library(${name} OBJECT ${kernels}/cpu/kernel.cpp)
+  target_compile_definitions(${name} PRIVATE INSTRUCTION_SET=${name})
+  target_compile_options(${name} PRIVATE ${ARGN})
+  target_sources(fusion_pass PRIVATE $<TARGET_OBJECTS:${name}>)
+endfunction()
+
+add_instruction_set(portable)
+if(FUSION_PASS_EMULATE_512)
+  add_instruction_set(emulated512 -DEMULATE_512)
+  target_compile_definitions(fusion_pass PRIVATE FUSION_PASS_EMULATED512)
+endif()
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
+  set(avx2 -mavx2 -mfma -mf16c)
+  set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  add_instruction_set(avx2 ${avx2})
+  add_instruction_set(avx512 ${avx512})
+  target_compile_definitions(fusion_pass PRIVATE FUSION_PASS_X86)
+  include(CheckCXXCompilerFlag)
+  check_cxx_compiler_flag(-mavx512bf16 has_bf16)
+  if(has_bf16)
+    add_instruction_set(avx512bf16 ${avx512} -mavx512bf16)
+    target_compile_definitions(fusion_pass PRIVATE FUSION_PASS_AVX512BF16)
+  endif()
+endif()
+
+install(TARGETS fusion_pass LIBRARY DESTINATION fusion_pass/kernels)

@@ -1,0 +1,3 @@
+from fusion_pass.cli import main
+
+main()

@@ -1,0 +1,91 @@
+"""The neutral description of one attention: what the matcher finds and every target lowers.
+
+`T` is whatever stands for a tensor: a recipe in a graph, or a NumPy array in the reference.
+docs/op.md specifies the meaning, and reference.py computes it.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Generic, Literal, TypeVar
+
+T = TypeVar("T")
+
+Precision = Literal["fp32", "fast", "bf16", "fp16"]
+MAX_TERMS = 8
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How batch, heads, sequence and features (d) are stored. The features always come last."""
+
+    order: str = "bhsd"
+    merged_heads: int = 0  # if not 0, the tensor has three axes, the last being heads × features
+
+    def __str__(self) -> str:
+        axes = ",".join(self.order.upper())
+        return f"[{axes.replace('H,D', 'H*D') if self.merged_heads else axes}]"
+
+
+@dataclass(frozen=True)
+class Operand(Generic[T]):
+    tensor: T
+    layout: Layout = Layout()
+
+
+class Action(IntEnum):
+    """What a term does with its fill value."""
+
+    ADD = 0  # to the score of a key that is not kept
+    REPLACE = 1  # the score of a key that is not kept
+    FLOOR = 2  # raises every lower score to it
+
+
+@dataclass(frozen=True)
+class Term(Generic[T]):
+    """One step between the scaled scores and the softmax.
+
+    Query i's diagonal is i + offset, plus keys - queries if `from_end`. Key j is kept if `mask`
+    holds and diagonal - left <= j <= diagonal + right. A kept score gains
+    bias + slopes * (j - diagonal). The tensors broadcast against [batch, heads, queries, keys].
+    """
+
+    bias: T | None = None
+    mask: T | None = None
+    slopes: T | None = None
+    offset: T | None = None
+    left: int | None = None
+    right: int | None = None
+    from_end: bool = False
+    absolute: bool = False  # the slopes multiply |j - diagonal|
+    action: Action = Action.ADD
+    fill: float = 0.0
+
+    @property
+    def tensors(self) -> tuple[T | None, ...]:
+        return self.bias, self.mask, self.slopes, self.offset
+
+
+@dataclass(frozen=True)
+class Attention(Generic[T]):
+    """softmax(terms(softcap(scale * scales * Q Kᵀ)), sinks) V"""
+
+    query: Operand[T]
+    key: Operand[T]
+    value: Operand[T]
+    output: Layout = Layout()
+    scale: float = 1.0
+    scales: T | None = None  # a factor that is known only at run time, or differs between heads
+    softcap: float = 0.0  # 0 for none
+    terms: tuple[Term[T], ...] = ()
+    sinks: T | None = None  # one more score in each row, whose value vector is 0
+    nan_guard: bool = False  # a row whose probabilities are NaN gives zeros
+    precision: Precision = "fp32"
+
+    @property
+    def tensors(self) -> tuple[T | None, ...]:
+        """Every tensor, in the order of the op's inputs."""
+        operands = (self.query.tensor, self.key.tensor, self.value.tensor)
+        terms = (tensor for term in self.terms for tensor in term.tensors)
+        return (*operands, self.scales, self.sinks, *terms)

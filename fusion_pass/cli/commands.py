@@ -1,0 +1,226 @@
+"""Each command's arguments and help. The work is done elsewhere."""
+
+import io
+import os
+import signal
+import sys
+from importlib.metadata import version as installed_version
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from fusion_pass import pipeline
+from fusion_pass.api import Result
+from fusion_pass.cli.terminal import progress_bar, say, short_errors, show
+from fusion_pass.demo import demo_model
+from fusion_pass.errors import MissingRuntimeError, OptionError
+from fusion_pass.graph.onnx_load import ModelSource
+from fusion_pass.graph.onnx_save import atomically
+from fusion_pass.report import render
+from fusion_pass.timing import time_models
+from fusion_pass.verify.pair import verify_pair
+from fusion_pass.verify.samples import Trial
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode="markdown",
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+Model = Annotated[Path, Argument(help="An ONNX file.", show_default=False, readable=False)]
+First = Annotated[Path, Argument(metavar="A", help="The original model.", readable=False)]
+Second = Annotated[Path, Argument(metavar="B", help="The fused model.", readable=False)]
+Inputs = Annotated[
+    Path | None,
+    Option(
+        metavar="X.npz",
+        help="Inputs to use instead of generated ones, as numpy.savez writes them. Each key is an "
+        "input's name, or 0/name, 1/name and so on for several sets.",
+    ),
+]
+ReportFile = Annotated[
+    Path | None, Option("--report", metavar="R.json", help="Also write the report as JSON.")
+]
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        say(f"fusion-pass {installed_version('fusion-pass')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Fuse MatMul-Softmax-MatMul attention into one op that runs on a flash-attention kernel.
+
+    Start with `fusion-pass demo`, or with `fusion-pass fuse model.onnx -o fused.onnx`.
+
+    The exit status is 0 on success, 1 if results differ, and 2 for bad input.
+    """
+
+
+@app.command()
+def fuse(
+    model: Model,
+    output: Annotated[
+        Path, Option("--output", "-o", metavar="OUT", help="The file to write. It may be MODEL.")
+    ],
+    target: Annotated[
+        str | None,
+        Option(metavar="T", help="What to write. `native`, the default, is our own SDPA op."),
+    ] = None,
+    softmax_precision: Annotated[
+        str,
+        Option(
+            metavar="P",
+            help="`fp32`; `fast`, with a cheaper exponential; `bf16` or `fp16`, with 16-bit "
+            "probabilities; or `auto`, the fastest at each site that stays within --tolerance.",
+        ),
+    ] = "fp32",
+    site_precision: Annotated[
+        list[str] | None,
+        Option(
+            metavar="SITE=P",
+            help="The precision for the sites whose names match SITE, which may hold wildcards. "
+            "Repeat it as needed; the last match wins.",
+        ),
+    ] = None,
+    tolerance: Annotated[
+        float, Option(help="How far `auto` may move an output, relative to its largest value.")
+    ] = pipeline.DEFAULT_TOLERANCE,
+    inputs: Inputs = None,
+    report: ReportFile = None,
+    verify: Annotated[
+        bool, Option(help="Check each site, and the whole model, against the source.")
+    ] = True,
+) -> None:
+    """Rewrite each attention into one fused op, check the result, and save it.
+
+    If the check finds a real difference, nothing is written. The output runs in any ONNX Runtime,
+    and on our kernel once the session registers `fusion_pass.library_path()`.
+    """
+    with short_errors():
+        _require_distinct(report, model, output, inputs)
+        precisions = _precisions(softmax_precision, site_precision or [])
+        options = pipeline.Options(target, precisions, inputs, verify, tolerance)
+        with progress_bar() as progress:
+            result = Result(*pipeline.run(model, options, progress), model)
+            progress("Saving", 0, 0)
+            result.save(output)
+        show(render(result.report))
+        say(f"Wrote {output}")
+        _write(report, result.report.to_json())
+
+
+@app.command()
+def inspect(model: Model, report: ReportFile = None) -> None:
+    """List every attention site: what it is, or why it would be left alone.
+
+    This neither runs nor changes the model.
+    """
+    with short_errors():
+        _require_distinct(report, model)
+        with progress_bar() as progress:
+            found = pipeline.analyse(model, progress).report
+        found.verification.unchecked = "the model was only inspected"
+        show(render(found, done=False))
+        _write(report, found.to_json())
+
+
+@app.command()
+def verify(a: First, b: Second, inputs: Inputs = None) -> None:
+    """Check that two models give the same outputs.
+
+    A difference counts only if it is more than rounding in A's attention explains. `fuse` runs
+    this check too, along with a stricter one of each site.
+    """
+    with short_errors():
+        with progress_bar() as progress:
+            summary = verify_pair(a, b, inputs, progress)
+        say(str(summary))
+
+
+@app.command()
+def bench(
+    a: First,
+    b: Second,
+    inputs: Inputs = None,
+    batch: Annotated[int, Option(min=1, help="The batch size of generated inputs.")] = 1,
+    length: Annotated[int, Option(min=1, help="Their sequence length.")] = 256,
+    padded: Annotated[
+        bool,
+        Option("--padded", help="Pad them, to lengths from an eighth of --length to all of it."),
+    ] = False,
+    threads: Annotated[int, Option(min=0, help="Threads for each model; 0 is one a core.")] = 0,
+    runs: Annotated[int, Option(min=1, help="Timed runs of each model.")] = 15,
+) -> None:
+    """Time two models in turn in ONNX Runtime, with all its optimisations on."""
+    with short_errors():
+        _time(a, b, inputs, Trial(batch, length, "right" if padded else "none"), threads, runs)
+
+
+@app.command()
+def demo() -> None:
+    """Build a small transformer, fuse it, check it and time it. This needs no network."""
+    with short_errors():
+        say("A 2-layer causal transformer with 8 heads of 32, as PyTorch would export it:")
+        model = demo_model()
+        with progress_bar() as progress:
+            fused, report = pipeline.run(model, pipeline.Options(), progress)
+        show(render(report))
+        try:
+            _time(model, fused, None, Trial(4, 768, "right"), threads=0, runs=7)
+        except MissingRuntimeError as error:
+            say(f"Nothing was timed: {error}.")
+
+
+def _time(
+    a: ModelSource, b: ModelSource, inputs: Path | None, trial: Trial, threads: int, runs: int
+) -> None:
+    with progress_bar() as progress:
+        timing = time_models(a, b, inputs, trial, threads, runs, progress)
+    names = [os.fspath(m) if isinstance(m, Path) else n for m, n in ((a, "original"), (b, "fused"))]
+    say(f"Inputs: {timing.inputs}. Kernel: {timing.instruction_set}. Medians of {runs} runs:")
+    for name, seconds in zip(names, timing.seconds, strict=True):
+        say(f"  {seconds * 1000:9.2f} ms  {name}")
+    say(f"{names[1]} is {timing.seconds[0] / timing.seconds[1]:.2f}× as fast.", "bold")
+    say(f"Their outputs differ by {timing.difference:.1e} of the largest value.")
+
+
+def _precisions(default: str, choices: list[str]) -> dict[str, str]:
+    precisions = {"*": default}
+    for choice in choices:
+        site, _, mode = choice.rpartition("=")
+        if not site:
+            raise OptionError(f'--site-precision takes SITE=P, not "{choice}"')
+        precisions.pop(site, None)
+        precisions[site] = mode
+    return precisions
+
+
+def _require_distinct(report: Path | None, *others: Path | None) -> None:
+    if report and any(
+        other and os.path.realpath(other) == os.path.realpath(report) for other in others
+    ):
+        raise OptionError(f"{report}: the report needs a file of its own")
+
+
+def _write(path: Path | None, text: str) -> None:
+    if path:
+        with atomically(path) as file:
+            file.write(text.encode())
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so temporary files are removed
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    app(prog_name="fusion-pass")

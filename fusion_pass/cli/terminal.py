@@ -1,0 +1,70 @@
+"""Output, progress and errors, as the commands show them."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+import typer
+from rich import progress as bars
+from rich.console import Console, RenderableType
+from rich.text import Text
+
+from fusion_pass.errors import FusionPassError, MismatchError
+from fusion_pass.progress import Progress
+from fusion_pass.report import plain
+
+MISMATCH, BAD_INPUT, INTERRUPTED = 1, 2, 130
+
+
+def show(parts: Iterable[RenderableType]) -> None:
+    console = Console(width=None if sys.stdout.isatty() else 200)
+    for part in parts:
+        console.print(part, soft_wrap=isinstance(part, Text))
+
+
+def say(text: str, style: str = "") -> None:
+    show([plain(text, style)])
+
+
+@contextmanager
+def progress_bar() -> Iterator[Progress]:
+    """On standard error, and only if that is a terminal."""
+    console = Console(stderr=True)
+    columns = (
+        bars.SpinnerColumn(),
+        bars.TextColumn("{task.description}"),
+        bars.BarColumn(),
+        bars.TimeElapsedColumn(),
+    )
+    with bars.Progress(
+        *columns, console=console, transient=True, disable=not console.is_terminal
+    ) as bar:
+        task = bar.add_task("Starting", total=None)
+
+        def update(step: str, done: int, total: int) -> None:
+            bar.tasks[0].total = total or None  # `update` cannot go back to an unknown total
+            bar.update(task, description=step, completed=done)
+
+        yield update
+
+
+@contextmanager
+def short_errors() -> Iterator[None]:
+    """Turns what a user can cause into one line and an exit status."""
+    try:
+        yield
+    except FusionPassError as error:
+        raise _exit(
+            str(error), MISMATCH if isinstance(error, MismatchError) else BAD_INPUT
+        ) from None
+    except MemoryError:
+        raise _exit("out of memory", BAD_INPUT) from None
+    except KeyboardInterrupt:
+        raise _exit("interrupted", INTERRUPTED) from None
+
+
+def _exit(message: str, status: int) -> typer.Exit:
+    Console(stderr=True).print(Text("error: ", "bold red") + plain(message), soft_wrap=True)
+    return typer.Exit(status)

@@ -1,0 +1,55 @@
+"""Puts a matched attention into a few words, for the report."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from fusion_pass.attention import Action, Attention, Operand, Term
+from fusion_pass.graph.recipe import Recipe
+from fusion_pass.graph.sizes import Size, divide
+from fusion_pass.match.expressions import KEY, equals, is_quadratic, varies
+
+
+def describe(attention: Attention[Recipe]) -> str:
+    heads, depth = _heads_and_features(attention.query)
+    kv_heads, _ = _heads_and_features(attention.key)
+    _, width = _heads_and_features(attention.value)
+    parts = [f"{heads} head{'s' * (heads != '1')} of {depth}"]
+    parts += [f"{kv_heads} KV head{'s' * (kv_heads != '1')}"] * (kv_heads != heads)
+    parts += [f"values of {width}"] * (width != depth)
+    parts += ["run-time scale"] * (attention.scales is not None)
+    parts += [f"soft cap {attention.softcap:g}"] * bool(attention.softcap)
+    parts += dict.fromkeys(word for term in attention.terms for word in _words(term))
+    parts += ["sinks"] * (attention.sinks is not None)
+    return ", ".join(parts)
+
+
+def _heads_and_features(operand: Operand[Recipe]) -> tuple[str, str]:
+    shape, layout = operand.tensor.shape, operand.layout
+    sizes: tuple[Size | None, Size | None] = shape[layout.order.index("h")], shape[-1]
+    if layout.merged_heads:
+        sizes = layout.merged_heads, divide(shape[-1], layout.merged_heads)
+    heads, features = (str(size) if isinstance(size, int) else "?" for size in sizes)
+    return heads, features
+
+
+def _words(term: Term[Recipe]) -> Iterator[str]:
+    if term.action is Action.FLOOR:
+        yield "floor"
+    if term.right == 0:
+        yield "causal"
+    if term.left is not None and term.right is not None:
+        yield f"window {term.left + term.right + 1}"
+    elif term.left is not None or term.right:
+        yield "band"
+    if term.slopes is not None:
+        yield "ALiBi"
+    for tensor, noun in ((term.mask, "mask"), (term.bias, "bias")):
+        if tensor is None or tensor.op == "SameLength":
+            continue
+        if is_quadratic(tensor):
+            yield f"dense {noun}"
+        elif varies(tensor, KEY):
+            yield f"key {noun}"
+        elif not (tensor.op == "Expand" and equals(tensor.inputs[0], 0)):
+            yield f"row {noun}"

@@ -1,0 +1,136 @@
+"""Gives every value in a view its type, its symbolic shape and, if it is small, its content.
+
+The libraries that do this guess where two symbolic axes broadcast, and lose the ranks of most
+TorchScript exports. A fuser needs proofs, so the rules are our own; see facts.py.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import suppress
+from itertools import zip_longest
+
+import numpy as np
+
+from fusion_pass.graph.facts import Facts
+from fusion_pass.graph.shape_rules import RULES, Inferred, small
+from fusion_pass.graph.sizes import Size, sources, symbols_in, terms_of
+from fusion_pass.graph.view import Graph, Node, Unknown, Value, static
+
+Fallback = Callable[[Node], list[Inferred]]  # the format's own inference, for other ops
+
+# What a rule may raise on a malformed node. The runtime will report that node better than we can.
+_UNDECIDED = (Unknown, LookupError, ValueError, TypeError, OverflowError)
+
+
+def infer(graph: Graph, fallback: Fallback) -> None:
+    for value in graph.inputs:
+        if value.declared is not None:
+            value.shape = tuple(
+                size if isinstance(size, int) else graph.facts.axis(value, axis, size)
+                for axis, size in enumerate(value.declared)
+            )
+        _name_elements(graph, value)
+    _infer_nodes(graph, fallback)
+
+
+def _infer_nodes(graph: Graph, fallback: Fallback) -> None:
+    for node in graph.nodes:
+        results = _control_flow(node, fallback) if node.subgraphs else _plain(node, fallback)
+        for value, result in zip_longest(node.outputs, results[: len(node.outputs)]):
+            if value.load is None:
+                _record(graph, value, result or Inferred(None, None))
+
+
+def _plain(node: Node, fallback: Fallback) -> list[Inferred]:
+    if node.op in RULES:
+        with suppress(*_UNDECIDED):
+            result = RULES[node.op](node)
+            return result if isinstance(result, list) else [result]
+    return [] if node.op == "Constant" else fallback(node)
+
+
+def _control_flow(node: Node, fallback: Fallback) -> list[Inferred]:
+    for body in node.subgraphs:
+        body.facts = Facts(node.graph.facts)
+        for index, value in enumerate(body.inputs):
+            initial = node.optional(index) if node.op == "Loop" and index > 1 else None
+            _record(body, value, _carried(value, initial))
+        _infer_nodes(body, fallback)
+    if node.op == "Loop":
+        carried = node.subgraphs[0].outputs[1 : len(node.inputs) - 1]
+        return [_either(node, *pair) for pair in zip(node.inputs[2:], carried, strict=False)]
+    if node.op == "If" and len(node.subgraphs) == 2:
+        if node.operands and (condition := node[0].number) is not None:
+            taken = node.subgraphs[0 if condition else 1]
+            return [Inferred(v.dtype, _outside(node, v)) for v in taken.outputs]
+        return [
+            _either(node, *pair) for pair in zip(*(b.outputs for b in node.subgraphs), strict=False)
+        ]
+    return []
+
+
+def _carried(value: Value, initial: Value | None) -> Inferred:
+    """A loop's value may change its sizes at each iteration, unless they are declared fixed."""
+    if value.declared is not None:
+        return Inferred(value.dtype, [n if isinstance(n, int) else None for n in value.declared])
+    if initial is None or initial.shape is None:
+        return Inferred(value.dtype, None)
+    return Inferred(initial.dtype, [None] * len(initial.shape))
+
+
+def _outside(node: Node, value: Value | None) -> list[Size | None] | None:
+    """A shape, without the sizes that can be computed only inside one of the node's subgraphs."""
+    if value is None or value.shape is None:
+        return None
+    inner = {v for body in node.subgraphs for v in body.inputs}
+    inner |= {v for body in node.subgraphs for n in body.all_nodes() for v in n.outputs}
+    return [None if sources(size) & inner else size for size in value.shape]
+
+
+def _either(node: Node, one: Value | None, other: Value) -> Inferred:
+    a, b = _outside(node, one), _outside(node, other)
+    if a is None or b is None or len(a) != len(b):
+        return Inferred(other.dtype, None)
+    return Inferred(other.dtype, [x if x == y else None for x, y in zip(a, b, strict=True)])
+
+
+def _record(graph: Graph, value: Value, result: Inferred) -> None:
+    if result.dtype is not None:
+        value.dtype = result.dtype
+    shape = result.shape
+    if shape is None and value.declared is not None:
+        shape = [None] * len(value.declared)  # declared sizes are often stale; ranks are not
+    if shape is None:
+        return
+    value.shape = graph.facts.resolve_all(
+        size if size is not None and _tractable(size) else graph.facts.axis(value, axis)
+        for axis, size in enumerate(shape)
+    )
+    if result.content and value.dtype is not None and small(value.shape):
+        with suppress(*_UNDECIDED):
+            content = np.asarray(result.content()).reshape(tuple(map(static, value.shape)))
+            if content.dtype != object or all(isinstance(x, int) for x in content.flat):
+                value.content = content.astype(value.dtype)
+            elif all(map(_tractable, content.flat)):
+                value.content = content
+    _name_elements(graph, value)
+
+
+def _name_elements(graph: Graph, value: Value) -> None:
+    """Gives symbols to a short list of integers, which may well be a shape or a length."""
+    is_list = value.shape is not None and len(value.shape) <= 1 and small(value.shape)
+    if value.content is None and is_list and value.dtype is not None and value.dtype.kind == "i":
+        content = np.empty(tuple(map(static, value.shape or ())), object)
+        for index in range(content.size):
+            content.flat[index] = graph.facts.element(value, index)
+        value.content = content
+
+
+def _tractable(size: Size) -> bool:
+    """Expressions can double at each node; one that grows too large becomes a new symbol."""
+    if isinstance(size, int):
+        return abs(size) < 2**63
+    terms = terms_of(size)
+    plain = all(len(monomial) <= 8 and abs(c) < 2**63 for monomial, c in terms)
+    return plain and len(terms) <= 16 and all(symbol.depth <= 8 for symbol in symbols_in(size))

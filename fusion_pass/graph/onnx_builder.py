@@ -1,0 +1,73 @@
+"""Writes ONNX nodes in the spelling of a model's own opset."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from fusion_pass.graph.view import INT64, DType
+
+
+class Names:
+    """Hands out names that a model does not use yet."""
+
+    def __init__(self, taken: Iterable[str | None] = (), prefix: str = "") -> None:
+        self._taken, self._prefix, self._count = set(taken), prefix, 0
+
+    def fresh(self, stem: str) -> str:
+        while (name := f"{self._prefix}{stem}_{self._count}") in self._taken:
+            self._count += 1
+        self._count += 1
+        return name
+
+
+class Builder:
+    """`build("Add", a, b)` makes a node, passes it to `place`, and returns its output."""
+
+    def __init__(self, opset: int, names: Names, place: Callable[[ir.Node], None]) -> None:
+        self.opset, self._names, self._place = opset, names, place
+        self._constants: dict[tuple[Any, ...], ir.Value] = {}
+
+    def __call__(
+        self,
+        op: str,
+        *inputs: ir.Value | None,
+        domain: str = "",
+        label: str | None = None,
+        **attributes: Any,
+    ) -> ir.Value:
+        name = self._names.fresh(label or op)
+        node = ir.node(op, inputs, attributes, domain=domain, name=name)
+        node.outputs[0].name = name
+        self._place(node)
+        return node.outputs[0]
+
+    def constant(self, data: Any, dtype: DType = INT64) -> ir.Value:
+        array = np.array(data, dtype)
+        key = (array.dtype, array.shape, array.tobytes())
+        if key not in self._constants:
+            self._constants[key] = self("Constant", value=ir.tensor(array))
+        return self._constants[key]
+
+    def cast(self, x: ir.Value, dtype: DType) -> ir.Value:
+        return self("Cast", x, to=int(ir.DataType.from_numpy(dtype)))
+
+    def with_axes(self, op: str, x: ir.Value, axes: Sequence[int], since: int = 13) -> ir.Value:
+        """An op whose axes were an attribute before opset `since`."""
+        return self(op, x, self.constant(axes)) if self.opset >= since else self(op, x, axes=axes)
+
+    def pick(self, x: ir.Value, indices: int | Sequence[int]) -> ir.Value:
+        return self("Gather", x, self.constant(indices))
+
+    def join(self, *parts: ir.Value) -> ir.Value:
+        return parts[0] if len(parts) == 1 else self("Concat", *parts, axis=0)
+
+    def arange(self, count: ir.Value) -> ir.Value:
+        """0 to count - 1, given count as a list of one."""
+        if self.opset >= 11:
+            return self("Range", self.constant(0), self.pick(count, 0), self.constant(1))
+        ones = self("ConstantOfShape", count, value=ir.tensor(np.ones(1, np.float32)))
+        return self.pick(self("NonZero", ones), 0)

@@ -1,0 +1,258 @@
+// The flash-attention loop. This file is built once for each instruction set, which
+// INSTRUCTION_SET names.
+#include "cpu/strip.h"
+#include "cpu/work.h"
+
+namespace fusion_pass::cpu {
+namespace {
+
+// Deals out aligned pieces of a buffer. Without a buffer it only adds up their sizes.
+class Carver {
+ public:
+  explicit Carver(char* base) : base_(base) {}
+
+  template <typename T>
+  T* take(Index count) {
+    char* piece = base_ ? base_ + used_ : nullptr;
+    used_ += round_up(count * Index{sizeof(T)}, 64);
+    return reinterpret_cast<T*>(piece);
+  }
+  Index used() const { return used_; }
+
+ private:
+  char* base_;
+  Index used_ = 0;
+};
+
+// Rows that are an odd number of cache lines apart spread over all the sets of the cache.
+constexpr Index packed_stride(Index floats) { return round_up(floats, 32) + 16; }
+
+struct Task {
+  Index batch, kv_head, block, split;
+  Range rows;
+};
+
+class Worker {
+ public:
+  Worker(const Work& work, Carver& scratch)
+      : p_(work.problem), plan_(work.plan), shape_(p_, plan_.narrow) {
+    const Index strips = plan_.strips_per_block, tile = plan_.key_tile;
+    buffers_.tile_floats = round_up(tile + 1, kLanes) * kStripLanes;
+    buffers_.scores = scratch.take<float>(buffers_.tile_floats);
+    buffers_.staging = scratch.take<float>(2 * buffers_.tile_floats);
+    packed_keys_ = scratch.take<float>(tile * packed_stride(p_.head_size));
+    packed_values_ = scratch.take<float>(tile * packed_stride(p_.value_size));
+    queries_ = scratch.take<float>(strips * shape_.rows() * shape_.depth);
+    states_ = scratch.take<char>(state_bytes());
+    strips_ = scratch.take<Strip>(strips);
+    terms_ = scratch.take<StripTerm>(strips * p_.term_count);
+    parts_ = scratch.take<Range>(strips);
+  }
+
+  Index state_bytes() const { return plan_.strips_per_block * shape_.state_bytes(); }
+
+  void run(Work& work) {
+    for (Index index = work.next_task++; index < plan_.tasks;) {
+      // Knowing the next task lets us prefetch it, but near the end another thread may be idle.
+      const bool look_ahead = index + 2 * plan_.workers < plan_.tasks;
+      const Index next = look_ahead ? work.next_task++ : plan_.tasks;
+      compute(work, index, next);
+      index = look_ahead ? next : work.next_task++;
+    }
+  }
+
+ private:
+  // A head's last rows come first: under a causal mask they are the most work.
+  Task task_at(Index index) const {
+    const Index block = index / plan_.key_splits, head = block / plan_.blocks_per_head;
+    const Index size = plan_.strips_per_block * kStripLanes;
+    const Index first = (plan_.blocks_per_head - 1 - block % plan_.blocks_per_head) * size;
+    return {head / p_.kv_heads,
+            head % p_.kv_heads,
+            block,
+            index % plan_.key_splits,
+            {first, smaller(first + size, p_.queries * p_.group)}};
+  }
+
+  void compute(Work& work, Index index, Index next) {
+    task_ = task_at(index);
+    start_strips();
+    Range hull{0, 0};
+    for (Index s = 0; s < strip_count_; ++s) hull = hull | strips_[s].hull;
+    const Index share = round_up(round_up(hull.size(), plan_.key_splits) / plan_.key_splits, 2);
+    const Range ours{hull.begin + task_.split * share, hull.begin + (task_.split + 1) * share};
+    sweep([&](Strip& strip) { return strip.hull & ours; }, next);
+    if (plan_.key_splits > 1 && !merge_splits(work, index)) return;
+
+    // Only now are the rows' maxima known. A row with no visible key finds its weights out here.
+    if (p_.term_count) {
+      sweep([&](Strip& strip) { return unless_hidden(strip, {0, strip.hull.begin}); }, plan_.tasks);
+      sweep([&](Strip& strip) { return unless_hidden(strip, {strip.hull.end, p_.keys}); },
+            plan_.tasks);
+    }
+    for (Index s = 0; s < strip_count_; ++s) strips_[s].finish(shape_);
+  }
+
+  void start_strips() {
+    strip_count_ = round_up(task_.rows.size(), kStripLanes) / kStripLanes;
+    for (Index s = 0; s < strip_count_; ++s) {
+      Strip& strip = strips_[s];
+      strip.terms = terms_ + s * p_.term_count;
+      strip.queries = queries_ + s * shape_.rows() * shape_.depth;
+      strip.running = reinterpret_cast<Running*>(states_ + s * shape_.state_bytes());
+      const Index first = task_.rows.begin + s * kStripLanes;
+      strip.start(shape_, task_.batch, task_.kv_head,
+                  task_.rows & Range{first, first + kStripLanes}, task_.split == 0);
+    }
+  }
+
+  // The worker that finishes a block's last share merges them all, always in the same order.
+  bool merge_splits(Work& work, Index index) {
+    const Index bytes = state_bytes();
+    std::memcpy(work.partials + index * bytes, states_, bytes);
+    if (++work.splits_done[task_.block] < plan_.key_splits) return false;
+    const char* partials = work.partials + task_.block * plan_.key_splits * bytes;
+    std::memcpy(states_, partials, bytes);
+    for (Index split = 1; split < plan_.key_splits; ++split)
+      for (Index s = 0; s < strip_count_; ++s)
+        strips_[s].merge(shape_, reinterpret_cast<const Running*>(partials + split * bytes +
+                                                                  s * shape_.state_bytes()));
+    return true;
+  }
+
+  void find_effects(const Strip& strip, Range keys) {
+    for (int t = 0; t < p_.term_count; ++t) effects_[t] = strip.terms[t].effect(keys);
+  }
+
+  Range unless_hidden(Strip& strip, Range keys) {
+    if (keys.empty()) return keys;
+    find_effects(strip, keys);
+    return strip.negligible(p_, effects_, [] { return kInfinity; }) ? Range{0, 0} : keys;
+  }
+
+  Rows key_rows(const Task& task, Index first) const {
+    return {p_.key.row(task.batch, task.kv_head, first), p_.key.row_stride, p_.key.type,
+            p_.head_size};
+  }
+  Rows value_rows(const Task& task, Index first) const {
+    return {p_.value.row(task.batch, task.kv_head, first), p_.value.row_stride, p_.value.type,
+            p_.value_size};
+  }
+
+  // Takes each strip through its part of the keys, a tile at a time. Wide tiles run from the last
+  // key to the first: under ALiBi the nearest keys then set a maximum that rules out the farthest.
+  template <typename Part>
+  void sweep(Part part, Index next_task) {
+    Range all{0, 0};
+    for (Index s = 0; s < strip_count_; ++s) all = all | (parts_[s] = part(strips_[s]));
+    if (all.empty()) return;
+    const Index tiles = round_up(all.size(), plan_.key_tile) / plan_.key_tile;
+    const Index size =
+        shape_.narrow ? plan_.key_tile : round_up(round_up(all.size(), tiles) / tiles, 6);
+    const Index count = round_up(all.size(), size) / size;
+    const auto tile_at = [&](Index step) {
+      const Index first = all.begin + (shape_.narrow ? step : count - 1 - step) * size;
+      return all & Range{first, first + size};
+    };
+    for (Index step = 0; step < count; ++step) {
+      prefetcher_.clear();
+      if (step + 1 < count) {
+        prefetch_tile(task_, tile_at(step + 1));
+      } else if (next_task < plan_.tasks) {
+        prefetch_task(task_at(next_task), tile_at(0));
+      }
+      prefetcher_.spread(shape_.narrow
+                             ? size * smaller<Index>(task_.rows.size(), kNarrowRows) / kLanes
+                             : strip_count_ * size / kMicroRows);
+      visit(tile_at(step));
+    }
+  }
+
+  void prefetch_tile(const Task& task, Range tile) {
+    prefetcher_.add(key_rows(task, tile.begin), tile.size());
+    prefetcher_.add(value_rows(task, tile.begin), tile.size());
+  }
+
+  // The next task's first tile is not known yet, but is usually the same keys as this one's.
+  void prefetch_task(const Task& next, Range tile) {
+    if (p_.group == 1)
+      prefetcher_.add({p_.query.row(next.batch, next.kv_head, next.rows.begin), p_.query.row_stride,
+                       p_.query.type, p_.head_size},
+                      next.rows.size());
+    prefetch_tile(next, tile);
+  }
+
+  void visit(Range tile) {
+    Rows keys = key_rows(task_, tile.begin), values = value_rows(task_, tile.begin);
+    bool packed = false;
+    float norm = -1;
+    const auto key_norm = [&] {
+      if (norm < 0) norm = largest_norm(key_rows(task_, tile.begin), tile.size());
+      return norm;
+    };
+    for (Index s = 0; s < strip_count_; ++s) {
+      const Range part = parts_[s] & tile;
+      if (part.empty()) continue;
+      find_effects(strips_[s], part);
+      if (p_.term_count && strips_[s].negligible(p_, effects_, key_norm)) continue;
+      if (!packed) {
+        keys = prepare(keys, tile.size(), packed_keys_, pack_column_pairs);
+        values = prepare(values, tile.size(), packed_values_, pack_row_pairs);
+        packed = true;
+      }
+      const Index skipped = part.begin - tile.begin;
+      Rows k = keys, v = values;
+      k.data = keys[skipped];
+      v.data = values[shape_.pairs ? skipped / 2 : skipped];
+      strips_[s].attend(shape_, part, k, v, effects_, buffers_, prefetcher_);
+    }
+  }
+
+  // A tile of K or V as the products read it: in place if that is possible and no slower.
+  Rows prepare(Rows rows, Index count, float* buffer, decltype(pack_rows) pack_pairs) const {
+    const bool in_place = shape_.narrow ? rows.columns % kLanes == 0 : strip_count_ <= 2;
+    if (in_place && rows.type == Type::f32 && !shape_.pairs) return rows;
+    const Index stride = packed_stride(rows.columns);
+    (shape_.pairs ? pack_pairs : pack_rows)(rows, count, buffer, stride);
+    return {reinterpret_cast<char*>(buffer), stride * Index{sizeof(float)}, Type::f32,
+            rows.columns};
+  }
+
+  const Problem& p_;
+  const Plan plan_;
+  const Shape shape_;
+  Task task_{};
+  Index strip_count_ = 0;
+  Effect effects_[kMaxTerms];
+  Prefetcher prefetcher_;
+
+  ScoreBuffers buffers_;
+  float *packed_keys_, *packed_values_, *queries_;
+  char* states_;
+  Strip* strips_;
+  StripTerm* terms_;
+  Range* parts_;
+};
+
+Index scratch_bytes(const Work& work) {
+  Carver sizes(nullptr);
+  Worker(work, sizes);
+  return sizes.used();
+}
+
+Index partial_bytes(const Work& work) {
+  Carver sizes(nullptr);
+  return Worker(work, sizes).state_bytes();
+}
+
+void work(Work& work, char* scratch) {
+  Carver carver(scratch);
+  Worker(work, carver).run(work);
+}
+
+}  // namespace
+
+extern const InstructionSet INSTRUCTION_SET = {kLanes, kStripLanes, scratch_bytes, partial_bytes,
+                                               work};
+
+}  // namespace fusion_pass::cpu

@@ -1,0 +1,60 @@
+#include "cpu/plan.h"
+
+#include <algorithm>
+
+#include "export.h"
+
+namespace fusion_pass::cpu {
+namespace {
+
+constexpr Index kTasksPerThread = 4;       // evens out masks and a thread that starts late
+constexpr double kWorkPerThread = 150000;  // multiply-adds that repay waking a thread
+constexpr Index kKeysPerSplit = 128;       // fewer do not repay the merge
+
+Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
+
+}  // namespace
+
+Plan make_plan(const Sizes& sizes, const Limits& limits) {
+  Plan plan{};
+  const Index features = sizes.head_size + sizes.value_size;
+  const Index feature_bytes = features * Index{sizeof(float)};
+  plan.narrow = sizes.rows <= limits.vector_lanes;
+
+  // A strip's scores stay in L1, and a tile of K and V in a quarter of L2. The narrow path reads
+  // K and V once, so its tile only sets how far ahead they are prefetched.
+  const Index by_l1 = plan.narrow ? limits.l1_bytes / feature_bytes
+                                  : limits.l1_bytes / (limits.strip_lanes * Index{sizeof(float)});
+  const Index by_l2 = limits.l2_bytes / 4 / feature_bytes;
+  const Index grain = plan.narrow ? 16 : 12;  // whole micro-kernels, and pairs of keys
+  plan.key_tile = std::clamp(std::min(by_l1, by_l2), 2 * grain, Index{256}) / grain * grain;
+
+  const double work = static_cast<double>(sizes.kv_heads) * sizes.keys * features *
+                      std::max(sizes.rows, limits.vector_lanes);
+  const auto threads = static_cast<Index>(
+      std::clamp(work / kWorkPerThread, 1.0, static_cast<double>(limits.threads)));
+  const Index wanted = threads == 1 ? 1 : ceil_div(threads * kTasksPerThread, sizes.kv_heads);
+
+  // A block's queries and accumulators take another quarter of L2.
+  const Index strips = ceil_div(sizes.rows, limits.strip_lanes);
+  const Index most = std::max<Index>(1, by_l2 / limits.strip_lanes);
+  const Index blocks = std::min(strips, std::max(ceil_div(strips, most), wanted));
+  plan.strips_per_block = ceil_div(strips, blocks);
+  plan.blocks_per_head = ceil_div(strips, plan.strips_per_block);
+
+  const Index all_blocks = sizes.kv_heads * plan.blocks_per_head;
+  plan.key_splits = 1;
+  if (threads > 1 && all_blocks < 2 * threads)
+    plan.key_splits = std::max<Index>(
+        1, std::min(ceil_div(threads * kTasksPerThread, all_blocks), sizes.keys / kKeysPerSplit));
+  plan.tasks = all_blocks * plan.key_splits;
+  plan.workers = std::min(threads, plan.tasks);
+  return plan;
+}
+
+// Lets tests plan for CPUs that are not at hand.
+FUSION_PASS_EXPORT void FusionPassPlanCpu(const Sizes* sizes, const Limits* limits, Plan* plan) {
+  *plan = make_plan(*sizes, *limits);
+}
+
+}  // namespace fusion_pass::cpu

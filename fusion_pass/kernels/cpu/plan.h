@@ -1,0 +1,28 @@
+// Tile sizes and the work split, as a pure function of a problem's sizes and a CPU's limits.
+#pragma once
+
+#include "problem.h"
+
+namespace fusion_pass::cpu {
+
+struct Limits {
+  Index threads, l1_bytes, l2_bytes;
+  Index vector_lanes;  // floats in a register
+  Index strip_lanes;   // query rows in the micro-kernel
+};
+
+struct Sizes {
+  Index kv_heads;  // over the whole batch
+  Index rows;      // queries times the query heads that share a KV head
+  Index keys, head_size, value_size;
+};
+
+// A KV head's rows form strips, and strips form blocks. A task is one block with one share of keys.
+struct Plan {
+  Index narrow;  // 1 if there are too few rows to fill a register, as in decoding
+  Index key_tile, strips_per_block, blocks_per_head, key_splits, tasks, workers;
+};
+
+Plan make_plan(const Sizes& sizes, const Limits& limits);
+
+}  // namespace fusion_pass::cpu

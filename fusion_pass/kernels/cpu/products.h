@@ -1,0 +1,142 @@
+// The two matrix products.
+//
+// Scores are held transposed, [key][query row], so the softmax needs no horizontal reductions, and
+// K and V are read one broadcast element at a time, in the layout they already have.
+#pragma once
+
+#include <type_traits>
+
+#include "cpu/prefetch.h"
+
+namespace fusion_pass::cpu {
+namespace {
+
+constexpr int kMicroRows = 6;
+constexpr int kStripVectors = kRegisters / 8;  // with 6 rows, 3/4 of the registers accumulate
+constexpr int kStripLanes = kStripVectors * kLanes;
+
+// Calls body(constant n) for a run-time n from 1 to Most.
+template <int Most, typename Body>
+INLINE void with_constant(Index n, Body body) {
+  if constexpr (Most > 1) {
+    if (n < Most) return with_constant<Most - 1>(n, body);
+  }
+  body(std::integral_constant<int, Most>{});
+}
+
+// sum[m][v] = Σk a[m * a_row + k * a_step] * b[k * b_step + v * kLanes], handed to `finish`.
+template <int M, int V, bool Pairs, typename Finish>
+INLINE void micro_kernel(const float* a, Index a_row, Index a_step, const float* b, Index b_step,
+                         Index depth, Finish finish) {
+  Vec sums[M][V];
+  UNROLL for (int m = 0; m < M; ++m) {
+    UNROLL for (int v = 0; v < V; ++v)
+      sums[m][v] = Vec{};
+  }
+  _Pragma("GCC unroll 4") for (Index k = 0; k < depth; ++k) {
+    Vec row[V];
+    UNROLL for (int v = 0; v < V; ++v)
+      row[v] = load(b + k * b_step + v * kLanes);
+    UNROLL for (int m = 0; m < M; ++m) {
+      const float* element = a + m * a_row + k * a_step;
+      const Vec x = Pairs ? Vec(Bits{} + load<std::uint32_t>(element)) : splat(*element);
+      UNROLL for (int v = 0; v < V; ++v)
+        sums[m][v] = Pairs ? dot_pairs(sums[m][v], row[v], x) : sums[m][v] + x * row[v];
+    }
+  }
+  UNROLL for (int m = 0; m < M; ++m) {
+    UNROLL for (int v = 0; v < V; ++v)
+      finish(m, v, sums[m][v]);
+  }
+}
+
+// Covers `count` rows with micro-kernels. A remainder of one or two rows would wait on the
+// multiply-add's latency, so the last two kernels share their rows evenly.
+template <typename Body>
+INLINE void for_micro_rows(Index count, Body body) {
+  for (Index at = 0; at < count;) {
+    const Index left = count - at;
+    const Index rows = left <= kMicroRows ? left : smaller<Index>(kMicroRows, (left + 1) / 2);
+    with_constant<kMicroRows>(rows, [&](auto m) { body(at, m); });
+    at += rows;
+  }
+}
+
+// scores[key][row] = K[key] · Q[row], with `queries` stored as [feature][row].
+template <int V, bool Pairs>
+__attribute__((noinline)) void wide_scores(const float* keys, Index key_stride, Index count,
+                                           Index depth, const float* queries, const float* scales,
+                                           float* scores, Prefetcher& prefetcher) {
+  for_micro_rows(count, [&](Index at, auto rows) {
+    prefetcher.step();
+    micro_kernel<rows, V, Pairs>(keys + at * key_stride, key_stride, 1, queries, kStripLanes, depth,
+                                 [&](int m, int v, Vec sum) {
+                                   if (Pairs) sum *= load(scales + v * kLanes);
+                                   store(scores + (at + m) * kStripLanes + v * kLanes, sum);
+                                 });
+  });
+}
+
+// output[feature][row] = output * rescale[row] + Σkey V[key][feature] * weights[key][row]
+template <int V, bool Pairs>
+__attribute__((noinline)) void wide_output(const float* values, Index value_stride, Index depth,
+                                           Index features, const float* weights,
+                                           const float* rescale, float* output) {
+  for_micro_rows(features, [&](Index at, auto rows) {
+    micro_kernel<rows, V, Pairs>(values + at, 1, value_stride, weights, kStripLanes, depth,
+                                 [&](int m, int v, Vec sum) {
+                                   float* to = output + (at + m) * kStripLanes + v * kLanes;
+                                   store(to, load(to) * load(rescale + v * kLanes) + sum);
+                                 });
+  });
+}
+
+constexpr int kNarrowRows = 4;
+
+// With few rows the lanes run along the features instead: kLanes dot products at a time, for R
+// rows and kLanes / R keys. `queries` is [row][depth], and depth is a whole number of vectors.
+template <int R>
+__attribute__((noinline)) void narrow_scores(const float* keys, Index key_stride, Index count,
+                                             Index depth, const float* queries, float* scores,
+                                             Prefetcher& prefetcher) {
+  constexpr int kKeys = kLanes / R;
+  for (Index at = 0; at < count; at += kKeys) {
+    prefetcher.step();
+    const float* rows[kKeys];
+    UNROLL for (int k = 0; k < kKeys; ++k)
+      rows[k] = keys + smaller(at + k, count - 1) * key_stride;
+    Vec sums[kLanes];
+    UNROLL for (int i = 0; i < kLanes; ++i)
+      sums[i] = Vec{};
+    for (Index c = 0; c < depth; c += kLanes) {
+      UNROLL for (int i = 0; i < kLanes; ++i)
+        sums[i] += load(rows[i / R] + c) * load(queries + i % R * depth + c);
+    }
+    float dots[kLanes];
+    store(dots, sum_each(sums));
+    UNROLL for (int k = 0; k < kKeys; ++k)
+      std::memcpy(scores + (at + k) * kStripLanes, dots + k * R, R * sizeof(float));
+  }
+}
+
+// As wide_output, with `output` stored as [row][features].
+template <int R>
+__attribute__((noinline)) void narrow_output(const float* values, Index value_stride, Index count,
+                                             Index features, const float* weights,
+                                             const float* rescale, float* output,
+                                             Prefetcher& prefetcher) {
+  constexpr int kVectors = R <= 2 ? 4 : kStripVectors;
+  for (Index at = 0; at < features; at += kVectors * kLanes) {
+    prefetcher.step();
+    with_constant<kVectors>((features - at) / kLanes, [&](auto vectors) {
+      micro_kernel<R, vectors, false>(weights, 1, kStripLanes, values + at, value_stride, count,
+                                      [&](int m, int v, Vec sum) {
+                                        float* to = output + m * features + at + v * kLanes;
+                                        store(to, load(to) * rescale[m] + sum);
+                                      });
+    });
+  }
+}
+
+}  // namespace
+}  // namespace fusion_pass::cpu

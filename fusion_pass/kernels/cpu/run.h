@@ -1,0 +1,16 @@
+// Runs a problem on the CPU, on the caller's thread pool.
+#pragma once
+
+#include <cstddef>
+#include <functional>
+
+#include "cpu/device.h"
+
+namespace fusion_pass::cpu {
+
+using Job = void (*)(void* data, std::size_t index);
+using ParallelFor = std::function<void(std::size_t count, Job, void* data)>;
+
+void run(const Problem& problem, const Device& device, const ParallelFor& parallel_for);
+
+}  // namespace fusion_pass::cpu

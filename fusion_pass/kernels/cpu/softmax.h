@@ -1,0 +1,103 @@
+// FlashAttention-2's online softmax, on one strip's scores for one tile of keys.
+#pragma once
+
+#include "cpu/functions.h"
+#include "cpu/products.h"
+
+namespace fusion_pass::cpu {
+namespace {
+
+struct alignas(64) Running {
+  float max[kStripLanes];
+  float sum[kStripLanes];  // of e^(score - max)
+};
+
+// What to subtract from a row's scores. A row that is all -inf so far must give 0, not NaN.
+INLINE Vec origin(Vec row_max) { return row_max == -kInfinity ? Vec{} : row_max; }
+
+inline void soft_cap(float* scores, Index count, int vectors, float cap) {
+  for (Index j = 0; j < count; ++j) {
+    for (int v = 0; v < vectors; ++v) {
+      float* at = scores + j * kStripLanes + v * kLanes;
+      store(at, cap * tanh(load(at) * (1 / cap)));
+    }
+  }
+}
+
+// e^x, for x <= 0, as the precision mode holds it.
+template <Precision Mode>
+INLINE Vec weight(Vec x) {
+  const Vec e = exp<Mode == Precision::fp32>(x);
+  // Rounds half up to 8 or 11 bits. A NaN stays as it is, since the carry could turn it into 0.
+  if (Mode == Precision::bf16) return Vec(e == e ? (Bits(e) + 0x8000u) & 0xffff0000u : Bits(e));
+  if (Mode == Precision::fp16) return Vec(e == e ? (Bits(e) + 0x1000u) & 0xffffe000u : Bits(e));
+  return e;
+}
+
+// Turns scores into weights in place (with Pairs, two keys to a row), and updates `running`.
+// `rescale` gets the factor for the output so far. Returns false, with nothing changed, if every
+// weight would be 0.
+template <int V, Precision Mode, bool Pairs>
+__attribute__((noinline)) bool weigh(float* scores, Index count, Running& running, float* rescale) {
+  if (count % 2) {
+    UNROLL for (int v = 0; v < V; ++v)
+      store(scores + count * kStripLanes + v * kLanes, splat(-kInfinity));
+  }
+  Vec even[V], odd[V];
+  UNROLL for (int v = 0; v < V; ++v)
+    even[v] = odd[v] = splat(-kInfinity);
+  for (Index j = 0; j < count; j += 2) {
+    UNROLL for (int v = 0; v < V; ++v) {
+      even[v] = max(load(scores + j * kStripLanes + v * kLanes), even[v]);
+      odd[v] = max(load(scores + (j + 1) * kStripLanes + v * kLanes), odd[v]);
+    }
+  }
+  Ints matters{};
+  UNROLL for (int v = 0; v < V; ++v) {
+    even[v] = max(even[v], odd[v]);
+    matters |= ~(even[v] - load(running.max + v * kLanes) < kExpZero);
+  }
+  if (!any(matters)) return false;
+
+  for (int v = 0; v < V; ++v) {
+    const Vec before = load(running.max + v * kLanes), after = max(even[v], before);
+    const Vec zero = origin(after), factor = exp(before - zero);
+    float* column = scores + v * kLanes;
+    Vec sum{};
+    _Pragma("GCC unroll 2") for (Index j = 0; j < count; j += 2) {
+      const Vec a = weight<Mode>(load(column + j * kStripLanes) - zero);
+      const Vec b = weight<Mode>(load(column + (j + 1) * kStripLanes) - zero);
+      sum += a + b;
+      if (Pairs) {
+        store(column + j / 2 * kStripLanes, Bits(a) >> 16 | (Bits(b) & 0xffff0000u));
+      } else {
+        store(column + j * kStripLanes, a);
+        store(column + (j + 1) * kStripLanes, b);
+      }
+    }
+    store(running.max + v * kLanes, after);
+    store(running.sum + v * kLanes, load(running.sum + v * kLanes) * factor + sum);
+    store(rescale + v * kLanes, factor);
+  }
+  return true;
+}
+
+template <int V>
+INLINE bool weigh(Precision mode, bool pairs, float* scores, Index count, Running& running,
+                  float* rescale) {
+  if (kHasPairs && pairs)
+    return weigh<V, Precision::bf16, kHasPairs>(scores, count, running, rescale);
+  switch (mode) {
+    case Precision::fast:
+      return weigh<V, Precision::fast, false>(scores, count, running, rescale);
+    case Precision::bf16:
+      return weigh<V, Precision::bf16, false>(scores, count, running, rescale);
+    case Precision::fp16:
+      return weigh<V, Precision::fp16, false>(scores, count, running, rescale);
+    default:
+      return weigh<V, Precision::fp32, false>(scores, count, running, rescale);
+  }
+}
+
+}  // namespace
+}  // namespace fusion_pass::cpu

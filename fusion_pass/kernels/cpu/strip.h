@@ -1,0 +1,233 @@
+// A strip: the query rows that one micro-kernel covers, with their running softmax and output.
+#pragma once
+
+#include "cpu/softmax.h"
+#include "cpu/terms.h"
+
+namespace fusion_pass::cpu {
+namespace {
+
+// What all the strips of one call have in common.
+struct Shape {
+  const Problem& problem;
+  bool narrow;         // queries and output are [row][feature]; otherwise [feature][row]
+  bool pairs;          // both products take bf16 operands
+  Index depth, width;  // the head size and V's, in whole vectors
+
+  Shape(const Problem& p, bool is_narrow)
+      : problem(p),
+        narrow(is_narrow),
+        pairs(kHasPairs && !is_narrow && p.precision == Precision::bf16),
+        depth(round_up(p.head_size, kLanes)),
+        width(round_up(p.value_size, kLanes)) {}
+
+  Index rows() const { return narrow ? kLanes : kStripLanes; }
+  Index state_bytes() const { return sizeof(Running) + round_up(rows() * width * 4, 64); }
+};
+
+// One worker's buffers for a tile of scores.
+struct ScoreBuffers {
+  float *scores, *staging;
+  Index tile_floats;
+};
+
+struct Strip {
+  StripRows rows;
+  Range hull;  // the keys that probably matter; it starts on an even key, for the bf16 pairs
+  StripTerm* terms;
+  float* queries;
+  Running* running;  // the output follows it in memory
+
+  // Row r of a KV head is query r / group of query head r % group, which keeps a band narrow.
+  void start(const Shape& shape, Index batch, Index kv_head, Range range, bool with_sinks) {
+    const Problem& p = shape.problem;
+    rows.batch = batch;
+    rows.count = static_cast<int>(range.size());
+    rows.vectors = static_cast<int>(round_up(rows.count, kLanes) / kLanes);
+    Index query = range.begin / p.group, member = range.begin % p.group;
+    for (int i = 0; i < rows.lanes(); ++i) {
+      rows.head[i] = kv_head * p.group + member;
+      rows.query[i] = query;
+      if (i + 1 < rows.count && ++member == p.group) member = 0, ++query;
+      scales_[i] = p.scale * (p.scales ? load_one(rows.in(p.scales, i), p.scales.type) : 1);
+      // A sink is one more score, whose value vector is 0.
+      running->max[i] =
+          p.sinks && with_sinks ? load_one(rows.in(p.sinks, i), p.sinks.type) : -kInfinity;
+      running->sum[i] = running->max[i] != -kInfinity;
+    }
+    std::memset(output(), 0, shape.rows() * shape.width * sizeof(float));
+    pack_queries(shape);
+    query_norm_ = -1;
+
+    hull = {0, p.keys};
+    for (int t = 0; t < p.term_count; ++t) {
+      terms[t].bind(p.terms[t], rows);
+      hull = terms[t].trim(hull);
+    }
+    hull = hull.empty() ? Range{0, 0}
+                        : Range{hull.begin / 2 * 2, smaller(round_up(hull.end, 2), p.keys)};
+  }
+
+  // Whether every weight in a range of keys must underflow. `key_norm` gives a bound on the keys'
+  // norms, and is called only if the answer depends on it.
+  template <typename KeyNorm>
+  bool negligible(const Problem& p, const Effect* effects, KeyNorm key_norm) {
+    constexpr float kUnderflow = 104;        // e^-104 is below the least denormal
+    constexpr float kAnyScore = 0x1.fp127f;  // a source whose scores pass this is overflowing
+    float least = kInfinity;
+    for (int i = 0; i < rows.count; ++i) least = smaller(least, running->max[i]);
+    const auto holds = [&](float ceiling) {
+      for (int t = 0; t < p.term_count; ++t) ceiling = terms[t].ceiling(effects[t], ceiling);
+      return ceiling == -kInfinity || ceiling - least < -kUnderflow;
+    };
+    if (!holds(0)) return false;
+    if (holds(p.softcap > 0 ? p.softcap : kAnyScore)) return true;
+    const float norm = key_norm();
+    return norm < kInfinity && holds(1.02f * query_norm(p) * norm);  // 2% covers bf16's rounding
+  }
+
+  // Folds a range of keys into the running softmax and the output.
+  void attend(const Shape& shape, Range range, Rows keys, Rows values, const Effect* effects,
+              const ScoreBuffers& buffers, Prefetcher& prefetcher) {
+    const Problem& p = shape.problem;
+    const Index count = range.size();
+    with_constant<kStripVectors>(rows.vectors, [&](auto vectors) {
+      multiply_keys<vectors>(shape, keys, count, buffers.scores, prefetcher);
+      if (p.softcap > 0) soft_cap(buffers.scores, count, vectors, p.softcap);
+      for (int t = 0; t < p.term_count; ++t)
+        terms[t].apply(effects[t], range, buffers.scores, buffers.staging, buffers.tile_floats);
+      float rescale[kStripLanes];
+      if (weigh<vectors>(p.precision, shape.pairs, buffers.scores, count, *running, rescale))
+        multiply_values<vectors>(shape, values, count, buffers.scores, rescale, prefetcher);
+    });
+  }
+
+  // Folds in the state that another worker reached on other keys.
+  void merge(const Shape& shape, const Running* other) {
+    float ours[kStripLanes], theirs[kStripLanes];
+    for (int i = 0; i < rows.lanes(); i += kLanes) {
+      const Vec a = load(running->max + i), b = load(other->max + i), most = max(a, b);
+      const Vec x = exp(a - origin(most)), y = exp(b - origin(most));
+      store(running->max + i, most);
+      store(running->sum + i, x * load(running->sum + i) + y * load(other->sum + i));
+      store(ours + i, x);
+      store(theirs + i, y);
+    }
+    const float* from = reinterpret_cast<const float*>(other + 1);
+    for (int i = 0; i < rows.count; ++i) {
+      for (Index c = 0; c < shape.width; ++c) {
+        const Index at = shape.narrow ? i * shape.width + c : c * kStripLanes + i;
+        output()[at] = ours[i] * output()[at] + theirs[i] * from[at];
+      }
+    }
+  }
+
+  // The one division, and the way back to the output's own layout and type.
+  void finish(const Shape& shape) const {
+    const Problem& p = shape.problem;
+    const Type type = p.output.type;
+    const Index columns = p.value_size;
+    for (int lane = 0; lane < rows.count; lane += kLanes) {
+      const Vec sum = load(running->sum + lane), inverse = 1.f / sum;
+      const Ints live = p.nan_guard ? sum > 0 : sum != 0;
+      const int count = smaller(kLanes, rows.count - lane);
+      char* to[kLanes];
+      for (int i = 0; i < count; ++i) to[i] = const_cast<char*>(rows.in(p.output, lane + i));
+      for (Index c = 0; c < columns; c += kLanes) {
+        Vec block[kLanes];
+        if (shape.narrow) {
+          for (int i = 0; i < count; ++i)
+            block[i] = live[i] ? load(output() + i * shape.width + c) * inverse[i] : Vec{};
+        } else {
+          UNROLL for (int i = 0; i < kLanes; ++i)
+            block[i] = live ? load(output() + (c + i) * kStripLanes + lane) * inverse : Vec{};
+          transpose(block);
+        }
+        for (int i = 0; i < count; ++i) store_to(to[i], type, c, columns, block[i]);
+      }
+    }
+  }
+
+ private:
+  float* output() const { return reinterpret_cast<float*>(running + 1); }
+
+  Rows query_row(const Problem& p, int lane) const {
+    return {rows.in(p.query, lane), 0, p.query.type, p.head_size};
+  }
+
+  // The scale goes into the queries, unless they are about to be rounded to bf16.
+  void pack_queries(const Shape& shape) {
+    const Problem& p = shape.problem;
+    if (shape.narrow) {
+      for (int i = 0; i < round_up(rows.count, kNarrowRows); ++i) {
+        float* row = queries + i * shape.depth;
+        pack_rows(query_row(p, i), 1, row, 0);
+        for (Index c = 0; c < shape.depth; c += kLanes) store(row + c, load(row + c) * scales_[i]);
+      }
+      return;
+    }
+    const char* sources[kStripLanes];
+    for (int i = 0; i < rows.lanes(); ++i) sources[i] = rows.in(p.query, i);
+    pack_transposed(sources, rows.lanes(), p.query.type, 0, p.head_size, queries, kStripLanes);
+    if (shape.pairs) {
+      const Rows packed{reinterpret_cast<char*>(queries), kStripLanes * 4, Type::f32, rows.lanes()};
+      return pack_row_pairs(packed, p.head_size, queries, kStripLanes);
+    }
+    for (int i = 0; i < rows.lanes(); i += kLanes) {
+      const Vec scale = load(scales_ + i);
+      for (float* at = queries + i; at < queries + p.head_size * kStripLanes; at += kStripLanes)
+        store(at, load(at) * scale);
+    }
+  }
+
+  float query_norm(const Problem& p) {
+    if (query_norm_ < 0)
+      for (int i = 0; i < rows.count; ++i)
+        query_norm_ =
+            larger(query_norm_, __builtin_fabsf(scales_[i]) * largest_norm(query_row(p, i), 1));
+    return query_norm_;
+  }
+
+  template <int V>
+  void multiply_keys(const Shape& shape, Rows keys, Index count, float* scores,
+                     Prefetcher& prefetcher) const {
+    const float* k = keys.floats(0);
+    const Index stride = keys.float_stride(), size = shape.problem.head_size;
+    if (kHasPairs && shape.pairs)
+      return wide_scores<V, kHasPairs>(k, stride, count, (size + 1) / 2, queries, scales_, scores,
+                                       prefetcher);
+    if (!shape.narrow)
+      return wide_scores<V, false>(k, stride, count, size, queries, scales_, scores, prefetcher);
+    for (Index j = 0; j < count; ++j) store(scores + j * kStripLanes, Vec{});  // the unused lanes
+    for (int i = 0; i < rows.count; i += kNarrowRows) {
+      with_constant<kNarrowRows>(rows.count - i, [&](auto r) {
+        narrow_scores<r == 3 ? 4 : int{r}>(k, stride, count, shape.depth, queries + i * shape.depth,
+                                           scores + i, prefetcher);
+      });
+    }
+  }
+
+  template <int V>
+  void multiply_values(const Shape& shape, Rows values, Index count, const float* weights,
+                       const float* rescale, Prefetcher& prefetcher) const {
+    const float* v = values.floats(0);
+    const Index stride = values.float_stride(), size = shape.problem.value_size;
+    if (kHasPairs && shape.pairs)
+      return wide_output<V, kHasPairs>(v, stride, (count + 1) / 2, size, weights, rescale,
+                                       output());
+    if (!shape.narrow)
+      return wide_output<V, false>(v, stride, count, size, weights, rescale, output());
+    for (int i = 0; i < rows.count; i += kNarrowRows) {
+      with_constant<kNarrowRows>(rows.count - i, [&](auto r) {
+        narrow_output<r>(v, stride, count, shape.width, weights + i, rescale + i,
+                         output() + i * shape.width, prefetcher);
+      });
+    }
+  }
+
+  float scales_[kStripLanes];
+  float query_norm_;  // the largest |scale| * ‖q‖, or -1 until it is needed
+};
+
+}  // namespace
+}  // namespace fusion_pass::cpu

@@ -1,0 +1,212 @@
+// The thin vector layer: the only file that knows which instruction set it is built for.
+//
+// Everything that kernel.cpp includes has internal linkage. Otherwise the linker could hand one
+// build's copy of an inline function to another build, on a CPU that lacks its instructions.
+#pragma once
+
+#include <cstring>
+#include <utility>
+
+#if defined(__SSE2__)
+#include <immintrin.h>
+#endif
+
+#include "problem.h"
+
+#define INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+namespace fusion_pass::cpu {
+namespace {
+
+// The emulated build has AVX-512's shapes and bf16 pairs, so that tests reach them on any CPU.
+#if defined(__AVX512F__) || defined(EMULATE_512)
+constexpr int kLanes = 16, kRegisters = 32;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8, kRegisters = 16;
+#elif defined(__aarch64__)
+constexpr int kLanes = 4, kRegisters = 32;
+#else
+constexpr int kLanes = 4, kRegisters = 16;
+#endif
+
+#if defined(__AVX512BF16__) || defined(EMULATE_512)
+constexpr bool kHasPairs = true;
+#else
+constexpr bool kHasPairs = false;
+#endif
+
+constexpr float kInfinity = __builtin_inff();
+
+using Vec = float __attribute__((vector_size(4 * kLanes)));
+using Ints = std::int32_t __attribute__((vector_size(4 * kLanes)));
+using Bits = std::uint32_t __attribute__((vector_size(4 * kLanes)));
+using Shorts = std::uint16_t __attribute__((vector_size(2 * kLanes)));
+using Bytes = std::uint8_t __attribute__((vector_size(kLanes)));
+
+template <typename T>
+constexpr T smaller(T a, T b) {
+  return b < a ? b : a;
+}
+template <typename T>
+constexpr T larger(T a, T b) {
+  return a < b ? b : a;
+}
+constexpr Index round_up(Index n, Index step) { return (n + step - 1) / step * step; }
+
+template <typename T = Vec>
+INLINE T load(const void* from) {
+  T value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <typename T>
+INLINE void store(void* to, T value) {
+  std::memcpy(to, &value, sizeof value);
+}
+
+INLINE Vec splat(float x) { return x - Vec{}; }
+
+// Gives `b` if either is NaN.
+INLINE Vec max(Vec a, Vec b) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_max_ps(0xffff, a, b);
+#elif defined(__AVX2__)
+  return _mm256_max_ps(a, b);
+#elif defined(__SSE2__) && !defined(EMULATE_512)
+  return _mm_max_ps(a, b);
+#else
+  return a > b ? a : b;
+#endif
+}
+
+INLINE Vec abs(Vec x) { return Vec(Bits(x) & 0x7fffffffu); }
+
+INLINE bool any(Ints mask) {
+#if defined(__AVX512F__)
+  return _mm512_test_epi32_mask(__m512i(mask), __m512i(mask));
+#elif defined(__AVX2__)
+  return _mm256_movemask_ps(__m256(mask));
+#else
+  std::int32_t all = 0;
+  for (int i = 0; i < kLanes; ++i) all |= mask[i];
+  return all;
+#endif
+}
+
+// Each 32-bit lane holds two bf16 numbers; adds both products to `sum`.
+INLINE Vec dot_pairs(Vec sum, Vec a, Vec b) {
+#if defined(__AVX512BF16__)
+  return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b));
+#else
+  return sum + Vec(Bits(a) & 0xffff0000u) * Vec(Bits(b) & 0xffff0000u) +
+         Vec(Bits(a) << 16) * Vec(Bits(b) << 16);
+#endif
+}
+
+INLINE Vec widen_bytes(Bytes bytes) {
+#if defined(__AVX512F__)
+  return __builtin_convertvector(Ints(_mm512_maskz_cvtepu8_epi32(0xffff, __m128i(bytes))), Vec);
+#elif defined(__AVX2__)
+  return _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<long long>(&bytes))));
+#else
+  return __builtin_convertvector(bytes, Vec);
+#endif
+}
+
+INLINE Vec widen_f16(Shorts halves) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_cvtph_ps(0xffff, __m256i(halves));
+#elif defined(__AVX2__)
+  return _mm256_cvtph_ps(__m128i(halves));
+#else
+  const Ints bits = __builtin_convertvector(halves, Ints), size = bits & 0x7fff;
+  const Ints normal = (size << 13) + (112 << 23);
+  const Ints tiny = Ints(__builtin_convertvector(size, Vec) * 0x1p-24f);
+  const Ints magnitude = size < 0x400 ? tiny : size < 0x7c00 ? normal : normal | 0x7f800000;
+  return Vec(Bits(magnitude) | Bits(bits & 0x8000) << 16);
+#endif
+}
+
+INLINE Shorts narrow_f16(Vec x) {
+#if defined(__AVX512F__)
+  return Shorts(_mm512_maskz_cvtps_ph(0xffff, x, _MM_FROUND_TO_NEAREST_INT));
+#elif defined(__AVX2__)
+  return Shorts(_mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT));
+#else
+  const Vec size = abs(x);
+  const Bits bits = Bits(size);
+  const Bits normal = (bits - (112u << 23) + 0xfffu + (bits >> 13 & 1u)) >> 13;
+  const Bits tiny = Bits(size + 0.5f) - Bits(splat(0.5f));  // the sum's last place is 2^-24
+  const Bits huge = size == size ? Bits{} + 0x7c00u : Bits{} + 0x7e00u;
+  const Bits magnitude = size < 0x1p-14f ? tiny : size < 65520.f ? normal : huge;
+  return __builtin_convertvector(magnitude | (Bits(x) >> 16 & 0x8000u), Shorts);
+#endif
+}
+
+// The nearest bf16, in the upper half of each lane.
+INLINE Bits round_bf16(Vec x) {
+  const Bits bits = Bits(x);
+  return (x == x ? bits + 0x7fffu + (bits >> 16 & 1u) : bits | 0x400000u) & 0xffff0000u;
+}
+
+// Lane i is lane Pick::at(i) of `a` and `b` laid end to end.
+template <typename Pick, int... Lane>
+INLINE Vec shuffle(Vec a, Vec b, std::integer_sequence<int, Lane...>) {
+#if defined(__clang__)
+  return __builtin_shufflevector(a, b, Pick::at(Lane)...);
+#else
+  return __builtin_shuffle(a, b, Ints{Pick::at(Lane)...});
+#endif
+}
+
+template <typename Pick>
+INLINE Vec shuffle(Vec a, Vec b) {
+  return shuffle<Pick>(a, b, std::make_integer_sequence<int, kLanes>{});
+}
+
+// The first (Half = 0) or second (Half = 1) of every two runs of `Run` lanes, from a and b in turn.
+template <int Run, int Half>
+struct Interleave {
+  static constexpr int at(int lane) {
+    return (lane & Run ? kLanes + lane - Run : lane) + Half * Run;
+  }
+};
+
+template <int Parity>
+struct EveryOther {
+  static constexpr int at(int lane) { return 2 * lane + Parity; }
+};
+
+template <int Run = 1>
+INLINE void transpose(Vec (&rows)[kLanes]) {
+  UNROLL for (int i = 0; i < kLanes; ++i) {
+    if (i & Run) continue;
+    const Vec a = rows[i], b = rows[i + Run];
+    rows[i] = shuffle<Interleave<Run, 0>>(a, b);
+    rows[i + Run] = shuffle<Interleave<Run, 1>>(a, b);
+  }
+  if constexpr (2 * Run < kLanes) transpose<2 * Run>(rows);
+}
+
+// Lane i is the sum of rows[i]. Overwrites `rows`.
+template <int Run = 1>
+INLINE Vec sum_each(Vec (&rows)[kLanes]) {
+  UNROLL for (int i = 0; i < kLanes; i += 2 * Run) {
+    const Vec a = rows[i], b = rows[i + Run];
+    rows[i] = shuffle<Interleave<Run, 0>>(a, b) + shuffle<Interleave<Run, 1>>(a, b);
+  }
+  if constexpr (2 * Run < kLanes) return sum_each<2 * Run>(rows);
+  return rows[0];
+}
+
+INLINE float largest_lane(Vec x) {
+  float most = x[0];
+  UNROLL for (int i = 1; i < kLanes; ++i)
+    most = larger(most, float{x[i]});
+  return most;
+}
+
+}  // namespace
+}  // namespace fusion_pass::cpu

@@ -1,0 +1,26 @@
+// What the dispatcher and each instruction set's build of the kernel share.
+#pragma once
+
+#include <atomic>
+
+#include "cpu/plan.h"
+
+namespace fusion_pass::cpu {
+
+// One call. Workers draw tasks from `next_task` until none is left.
+struct Work {
+  const Problem& problem;
+  Plan plan;
+  std::atomic<Index> next_task{0};
+  char* partials = nullptr;                   // with split keys: each task's running softmax
+  std::atomic<Index>* splits_done = nullptr;  // with split keys: a count for each block
+};
+
+struct InstructionSet {
+  Index vector_lanes, strip_lanes;
+  Index (*scratch_bytes)(const Work&);  // for one worker
+  Index (*partial_bytes)(const Work&);  // for one task
+  void (*work)(Work&, char* scratch);
+};
+
+}  // namespace fusion_pass::cpu

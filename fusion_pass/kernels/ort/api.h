@@ -1,0 +1,116 @@
+// The few calls of ONNX Runtime's C ABI that we use. That ABI only ever grows at its end, so a
+// call's slot in the function table is stable, and the build needs no ONNX Runtime headers.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <stdexcept>
+#include <string>
+
+namespace fusion_pass::ort {
+
+constexpr std::uint32_t kApiVersion = 18;
+
+struct Allocator;
+struct Context;
+struct Domain;
+struct KernelInfo;
+struct SessionOptions;
+struct ShapeInfo;
+struct Status;
+struct Value;
+
+enum ElementType : int {
+  kAnyType = 0,
+  kFloat = 1,
+  kInt64 = 7,
+  kBool = 9,
+  kHalf = 10,
+  kBfloat = 16
+};
+enum Presence : int { kRequired = 0, kOptional = 1 };
+constexpr int kInvalidArgument = 2;
+
+class Api;
+
+struct ApiBase {
+  const Api* (*get_api)(std::uint32_t version);
+  const char* (*version_string)();
+};
+
+struct CustomOp {
+  std::uint32_t version;
+  void* create_v1;
+  const char* (*name)(const CustomOp*);
+  const char* (*provider)(const CustomOp*);
+  ElementType (*input_type)(const CustomOp*, std::size_t);
+  std::size_t (*input_count)(const CustomOp*);
+  ElementType (*output_type)(const CustomOp*, std::size_t);
+  std::size_t (*output_count)(const CustomOp*);
+  void* compute_v1;
+  void (*destroy)(void* kernel);
+  Presence (*input_presence)(const CustomOp*, std::size_t);
+  Presence (*output_presence)(const CustomOp*, std::size_t);
+  int (*input_memory)(const CustomOp*, std::size_t);
+  void* variadic[4];
+  Status* (*create)(const CustomOp*, const Api*, const KernelInfo*, void** kernel);
+  Status* (*compute)(void* kernel, Context*);
+  void* infer_shape;  // stays null: ONNX Runtime turns unnamed dimensions into a literal -1
+  int (*start_version)(const CustomOp*);
+  int (*end_version)(const CustomOp*);
+  void* aliasing[4];
+};
+
+template <int Slot, typename Signature>
+struct Call {};
+
+// Each constant carries the call's name in OrtApi; tools/check_ort_abi.py reads this list.
+// clang-format off
+constexpr Call<0, Status*(int, const char*)> CreateStatus;
+constexpr Call<2, const char*(const Status*)> GetErrorMessage;
+constexpr Call<26, Status*(const char*, Domain**)> CreateCustomOpDomain;
+constexpr Call<27, Status*(Domain*, const CustomOp*)> CustomOpDomain_Add;
+constexpr Call<28, Status*(SessionOptions*, Domain*)> AddCustomOpDomain;
+constexpr Call<51, Status*(const Value*, void**)> GetTensorMutableData;
+constexpr Call<60, Status*(const ShapeInfo*, ElementType*)> GetTensorElementType;
+constexpr Call<61, Status*(const ShapeInfo*, std::size_t*)> GetDimensionsCount;
+constexpr Call<62, Status*(const ShapeInfo*, std::int64_t*, std::size_t)> GetDimensions;
+constexpr Call<65, Status*(const Value*, ShapeInfo**)> GetTensorTypeAndShape;
+constexpr Call<78, Status*(Allocator**)> GetAllocatorWithDefaultOptions;
+constexpr Call<85, Status*(const KernelInfo*, const char*, float*)> KernelInfoGetAttribute_float;
+constexpr Call<86, Status*(const KernelInfo*, const char*, std::int64_t*)> KernelInfoGetAttribute_int64;
+constexpr Call<87, Status*(const KernelInfo*, const char*, char*, std::size_t*)> KernelInfoGetAttribute_string;
+constexpr Call<88, Status*(const Context*, std::size_t*)> KernelContext_GetInputCount;
+constexpr Call<90, Status*(const Context*, std::size_t, const Value**)> KernelContext_GetInput;
+constexpr Call<91, Status*(Context*, std::size_t, const std::int64_t*, std::size_t, Value**)> KernelContext_GetOutput;
+constexpr Call<93, void(Status*)> ReleaseStatus;
+constexpr Call<96, void(Value*)> ReleaseValue;
+constexpr Call<99, void(ShapeInfo*)> ReleaseTensorTypeAndShapeInfo;
+constexpr Call<163, Status*(const KernelInfo*, const char*, std::int64_t*, std::size_t*)> KernelInfoGetAttributeArray_int64;
+constexpr Call<236, Status*(const KernelInfo*, const char*, Allocator*, Value**)> KernelInfoGetAttribute_tensor;
+constexpr Call<274, Status*(const Context*, void (*)(void*, std::size_t), std::size_t, std::size_t, void*)> KernelContext_ParallelFor;
+// clang-format on
+
+// Laid over the runtime's own table, and never constructed.
+class Api {
+ public:
+  template <int Slot, typename Signature>
+  Signature* operator[](Call<Slot, Signature>) const {
+    return reinterpret_cast<Signature*>(slots_[Slot]);
+  }
+
+  // Makes a call that returns a status, and throws its message if it failed.
+  template <int Slot, typename Signature, typename... Arguments>
+  void check(Call<Slot, Signature> call, Arguments... arguments) const {
+    if (Status* status = (*this)[call](arguments...)) {
+      const std::string message = (*this)[GetErrorMessage](status);
+      (*this)[ReleaseStatus](status);
+      throw std::runtime_error(message);
+    }
+  }
+
+ private:
+  void (*slots_[275])();
+};
+
+}  // namespace fusion_pass::ort

@@ -1,0 +1,15 @@
+// Turns one run's inputs into a Problem, and allocates its output.
+#pragma once
+
+#include "ort/attributes.h"
+
+namespace fusion_pass::ort {
+
+enum Input { kQuery, kKey, kValue, kScales, kSinks, kFirstTerm };
+enum TermInput { kBias, kMask, kSlopes, kOffset, kTermInputs };
+constexpr std::size_t kInputCount = kFirstTerm + kTermInputs * kMaxTerms;
+
+// Throws unless every index that the Problem allows lies inside its tensor.
+Problem bind(const Api& api, Context* context, const Attributes& attributes);
+
+}  // namespace fusion_pass::ort

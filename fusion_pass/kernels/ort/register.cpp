@@ -1,0 +1,94 @@
+// Registers fusion_pass::SDPA with ONNX Runtime, once for each element type.
+#include <array>
+
+#include "cpu/run.h"
+#include "export.h"
+#include "ort/bind.h"
+
+namespace fusion_pass::ort {
+namespace {
+
+struct Kernel {
+  const Api& api;
+  Attributes attributes;
+  cpu::Device device;
+};
+
+// No exception may cross the C ABI.
+template <typename Body>
+Status* guarded(const Api& api, Body body) {
+  try {
+    body();
+    return nullptr;
+  } catch (const std::exception& error) {
+    const std::string message = std::string("fusion_pass::SDPA: ") + error.what();
+    return api[CreateStatus](kInvalidArgument, message.c_str());
+  }
+}
+
+Status* create(const CustomOp*, const Api* api, const KernelInfo* info, void** kernel) {
+  return guarded(
+      *api, [&] { *kernel = new Kernel{*api, read_attributes(*api, info), cpu::query_device()}; });
+}
+
+Status* compute(void* opaque, Context* context) {
+  const Kernel& kernel = *static_cast<const Kernel*>(opaque);
+  const Api& api = kernel.api;
+  return guarded(api, [&] {
+    cpu::run(bind(api, context, kernel.attributes), kernel.device,
+             [&](std::size_t count, cpu::Job job, void* data) {
+               api.check(KernelContext_ParallelFor, context, job, count, 0, data);
+             });
+  });
+}
+
+template <ElementType Element>
+CustomOp describe() {
+  CustomOp op{};
+  op.version = kApiVersion;
+  op.name = [](const CustomOp*) { return "SDPA"; };
+  op.provider = [](const CustomOp*) { return "CPUExecutionProvider"; };
+  op.input_count = [](const CustomOp*) { return kInputCount; };
+  op.input_type = [](const CustomOp*, std::size_t index) {
+    if (index < kScales) return Element;
+    if (index < kFirstTerm) return kFloat;
+    constexpr ElementType types[kTermInputs] = {kAnyType, kBool, kFloat, kInt64};
+    return types[(index - kFirstTerm) % kTermInputs];
+  };
+  op.input_presence = [](const CustomOp*, std::size_t index) {
+    return index < kScales ? kRequired : kOptional;
+  };
+  op.input_memory = [](const CustomOp*, std::size_t) { return 0; };
+  op.output_count = [](const CustomOp*) { return std::size_t{1}; };
+  op.output_type = [](const CustomOp*, std::size_t) { return Element; };
+  op.output_presence = [](const CustomOp*, std::size_t) { return kRequired; };
+  op.create = create;
+  op.compute = compute;
+  op.destroy = [](void* kernel) { delete static_cast<Kernel*>(kernel); };
+  op.start_version = op.end_version = [](const CustomOp*) { return 1; };
+  return op;
+}
+
+// Sessions keep pointers into the domain, so there is one, and it lasts as long as the process.
+Domain* create_domain(const Api& api) {
+  static const std::array ops = {describe<kFloat>(), describe<kHalf>(), describe<kBfloat>()};
+  Domain* domain = nullptr;
+  api.check(CreateCustomOpDomain, "fusion_pass", &domain);
+  for (const CustomOp& op : ops) api.check(CustomOpDomain_Add, domain, &op);
+  return domain;
+}
+
+}  // namespace
+
+FUSION_PASS_EXPORT Status* RegisterCustomOps(SessionOptions* options, const ApiBase* base) {
+  const Api* api = base->get_api(kApiVersion);
+  if (!api)
+    return (*base->get_api(1))[CreateStatus](kInvalidArgument,
+                                             "fusion-pass needs ONNX Runtime 1.18 or newer");
+  return guarded(*api, [&] {
+    static Domain* const domain = create_domain(*api);
+    api->check(AddCustomOpDomain, options, domain);
+  });
+}
+
+}  // namespace fusion_pass::ort

@@ -1,0 +1,57 @@
+// One validated call of the op, as every back end sees it. docs/op.md gives the meaning.
+#pragma once
+
+#include <cstdint>
+
+namespace fusion_pass {
+
+using Index = std::int64_t;
+
+enum class Type { f32, f16, bf16, boolean, i64 };
+enum class Precision { fp32, fast, bf16, fp16 };
+
+// What a term does with its fill value. The numbers are stored in models.
+enum class Action { add = 0, replace = 1, floor = 2 };
+
+constexpr int kMaxTerms = 8;
+constexpr Index kUnbounded = Index{1} << 60;  // a band's open side
+
+constexpr Index bytes_of(Type type) {
+  return type == Type::f32 ? 4 : type == Type::boolean ? 1 : type == Type::i64 ? 8 : 2;
+}
+
+// A tensor indexed by (batch, head, row, column). A stride is in bytes, and 0 where it broadcasts.
+struct View {
+  const char* data = nullptr;  // null for an absent input
+  Type type = Type::f32;
+  Index batch_stride = 0, head_stride = 0, row_stride = 0, column_stride = 0;
+
+  explicit operator bool() const { return data != nullptr; }
+  const char* row(Index batch, Index head, Index index) const {
+    return data + batch * batch_stride + head * head_stride + index * row_stride;
+  }
+};
+
+// With diagonal = query + shift + offset, a key is kept if the mask holds and
+// diagonal - left <= key <= diagonal + right. A kept score gains bias + slopes * (key - diagonal).
+struct Term {
+  View bias, mask, slopes, offset;
+  Index left = kUnbounded, right = kUnbounded, shift = 0;
+  bool absolute = false;  // the slopes multiply |key - diagonal|
+  Action action = Action::add;
+  float fill = 0;
+};
+
+struct Problem {
+  Index batch = 0, kv_heads = 0, group = 0;  // `group` query heads share each KV head
+  Index queries = 0, keys = 0, head_size = 0, value_size = 0;
+  View query, key, value, output;  // columns are contiguous
+  View scales, sinks;
+  float scale = 1, softcap = 0;
+  bool nan_guard = false;
+  Precision precision = Precision::fp32;
+  int term_count = 0;
+  Term terms[kMaxTerms];
+};
+
+}  // namespace fusion_pass

@@ -1,0 +1,81 @@
+"""fusion_pass::SDPA as a stored format: its attributes, and the order of its inputs.
+
+docs/op.md is the specification, and kernels/ort/attributes.cpp the other reader. Numbers that the
+function body computes with are tensor attributes, as those alone become tensors in every opset.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from fusion_pass.attention import Attention, Layout
+from fusion_pass.graph.onnx_convert import DOMAIN
+from fusion_pass.graph.onnx_load import all_nodes, copy
+from fusion_pass.graph.view import DType
+
+OP_TYPE = "SDPA"
+VERSION = 1
+UNBOUNDED = 2**60
+
+OPERANDS = ("query", "key", "value")
+TERM_INPUTS = ("bias", "mask", "slopes", "offset")
+TERM_COLUMNS = ("action", "left", "right", "from_end", "absolute")
+
+
+def input_names(terms: int) -> list[str]:
+    per_term = [f"{name}{index}" for index in range(terms) for name in TERM_INPUTS]
+    return [*OPERANDS, "scales", "sinks", *per_term]
+
+
+def attributes(attention: Attention[Any], dtype: DType) -> dict[str, Any]:
+    layouts = [attention.query.layout, attention.key.layout, attention.value.layout]
+    rows = [
+        [term.action, _bound(term.left), _bound(term.right), term.from_end, term.absolute]
+        for term in attention.terms
+    ]
+    merged = [layout.merged_heads for layout in (*layouts, attention.output)]
+    return {
+        **{f"{name}_axes": _into_logical(x) for name, x in zip(OPERANDS, layouts, strict=True)},
+        "output_axes": ["bhsd".index(axis) for axis in attention.output.order],
+        "merged_heads": ir.tensor(np.array(merged, np.int64)),
+        "element_type": int(ir.DataType.from_numpy(dtype)),
+        "scale": float(attention.scale),
+        "softcap": float(attention.softcap),
+        "terms": ir.tensor(np.array(rows, np.int64).reshape(-1, len(TERM_COLUMNS))),
+        "fills": ir.tensor(np.array([term.fill for term in attention.terms], np.float32)),
+        "nan_guard": ir.tensor(np.array(attention.nan_guard, np.int64)),
+        "softmax_precision": attention.precision,
+    }
+
+
+def _into_logical(layout: Layout) -> list[int]:
+    return [layout.order.index(axis) for axis in "bhsd"]
+
+
+def _bound(bound: int | None) -> int:
+    return UNBOUNDED if bound is None else bound
+
+
+def precisions(proto: onnx.ModelProto) -> list[str]:
+    """The mode of each fused op in a model."""
+    return [attribute.s.decode(errors="replace") for _, attribute in _precision_attributes(proto)]
+
+
+def with_precisions(proto: onnx.ModelProto, modes: Mapping[str, str]) -> onnx.ModelProto:
+    """A copy in which the named ops have these modes."""
+    proto = copy(proto)
+    for name, attribute in _precision_attributes(proto):
+        if name in modes:
+            attribute.s = modes[name].encode()
+    return proto
+
+
+def _precision_attributes(proto: onnx.ModelProto) -> Iterator[tuple[str, onnx.AttributeProto]]:
+    for node in all_nodes(proto):
+        if (node.domain, node.op_type) == (DOMAIN, OP_TYPE):
+            yield from ((node.name, a) for a in node.attribute if a.name == "softmax_precision")

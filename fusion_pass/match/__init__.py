@@ -1,0 +1,1 @@
+"""Works out what the subgraph round each Softmax computes. It knows no format and no target."""

@@ -1,0 +1,41 @@
+"""What the matcher returns for each place that it looks at."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from fusion_pass.attention import Attention
+from fusion_pass.graph.recipe import Recipe
+from fusion_pass.graph.view import Node, Value
+
+MAX_CHAIN = 64  # nodes followed in a row, on any one side of a Softmax
+
+
+class Refusal(Exception):
+    """A site is left alone. The message completes "left alone: ..." in the user's terms."""
+
+
+@dataclass(frozen=True)
+class Site:
+    anchor: Node  # the Softmax, or a stock attention node
+    attention: Attention[Recipe]
+    result: Recipe  # stands for the fused op's output
+    replacements: tuple[tuple[Value, Recipe], ...]  # the attention's own output comes first
+    last_product: Node  # the source's node that multiplies by V
+    early_scale: float = 1.0  # the part of the scale that the source applies before QKᵀ
+    notes: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Miss:
+    anchor: Node
+    reason: str
+
+
+def require_private(value: Value, what: str, *allowed: Node) -> None:
+    """Refuses if anything but the `allowed` nodes needs a tensor that the op will never build."""
+    if value.is_output:
+        raise Refusal(f'its {what} are also the graph output "{value.name}"')
+    for node in value.readers:
+        if node not in allowed:
+            raise Refusal(f"its {what} are also used by {node}")

@@ -1,0 +1,40 @@
+"""Visits every Softmax and stock attention node of a model."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from fusion_pass.attention import Attention
+from fusion_pass.graph.recipe import Recipe
+from fusion_pass.graph.view import Graph, Unknown, Value
+from fusion_pass.match.scope import Scope
+from fusion_pass.match.site import Miss, Refusal, Site
+from fusion_pass.match.softmax_site import match_softmax
+from fusion_pass.match.stock import STOCK_OPS, match_stock
+
+Obstacle = Callable[[Attention[Recipe]], str | None]  # why a target cannot take an attention
+
+
+def find_sites(graph: Graph, obstacle: Obstacle = lambda _: None) -> list[Site | Miss]:
+    """In the order of the graph."""
+    found: list[Site | Miss] = []
+    scopes: dict[Graph, Scope] = {}
+    claimed: set[Value] = set()
+    for node in graph.all_nodes():
+        if node.op != "Softmax" and node.op not in STOCK_OPS:
+            continue
+        if node.graph not in scopes:
+            scopes[node.graph] = Scope(node.graph, claimed)
+        scope = scopes[node.graph]
+        try:
+            site = (match_softmax if node.op == "Softmax" else match_stock)(node, scope)
+            if reason := obstacle(site.attention):
+                raise Refusal(reason)
+        except (Refusal, Unknown) as error:
+            found.append(Miss(node, str(error) or "its shapes cannot be worked out"))
+        except (LookupError, ValueError):
+            found.append(Miss(node, "the nodes round it are malformed, or their shapes disagree"))
+        else:
+            scope.claim(site)
+            found.append(site)
+    return found

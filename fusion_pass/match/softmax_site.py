@@ -1,0 +1,212 @@
+"""Matches one Softmax: runs the three algebras, and joins their results into an `Attention`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from fusion_pass.attention import MAX_TERMS, Action, Attention, Term
+from fusion_pass.graph import recipe
+from fusion_pass.graph.contraction import Contraction, contraction
+from fusion_pass.graph.recipe import Recipe
+from fusion_pass.graph.sizes import Shape, Size
+from fusion_pass.graph.view import FLOAT32, HALVES, DType, Graph, Node, Unknown
+from fusion_pass.match.axes import Axes, Axis, Piece, fit, flatten, is_plain, span
+from fusion_pass.match.chain import Step, path_to_product, paths_from_product
+from fusion_pass.match.expressions import BATCH, QUERY, equals, is_quadratic
+from fusion_pass.match.layouts import Access, agreeing, way_to_write, ways_to_read
+from fusion_pass.match.roles import Roles, axes_of, readings
+from fusion_pass.match.scope import Scope
+from fusion_pass.match.scores import Scores, fold_probabilities, fold_scores, times
+from fusion_pass.match.site import Refusal, Site
+from fusion_pass.match.terms import TermNamer
+
+
+@dataclass(frozen=True)
+class _Core:
+    """The nodes from one product to the other."""
+
+    softmax: Node
+    first: Node
+    before: list[Step]  # up to and including the Softmax
+    after: list[Step]  # up to and including the second product
+
+    @property
+    def second(self) -> Node:
+        return self.after[-1].node
+
+
+def match_softmax(softmax: Node, scope: Scope) -> Site:
+    after = path_to_product(softmax)
+    failure: Exception | None = None
+    for first, before in paths_from_product(softmax):
+        core = _Core(softmax, first, before, after)
+        matches = []
+        try:
+            for roles in readings(softmax.graph, first, contraction(first), before):
+                try:
+                    matches.append(_match(core, roles, scope))
+                except (Refusal, Unknown) as error:
+                    failure = failure or error
+        except (Refusal, Unknown) as error:
+            failure = failure or error
+        if matches:
+            return max(matches, key=lambda match: match[0])[1]
+    raise failure or Refusal("its axes cannot be split into batch and heads")
+
+
+def _match(core: _Core, roles: Roles, scope: Scope) -> tuple[tuple[int, ...], Site]:
+    """A site with its merit: the fewest S×S tensors left, then the most copies saved."""
+    graph, first, second = core.softmax.graph, contraction(core.first), contraction(core.second)
+    side = core.after[-1].index
+    if {core.first.output, core.second.output} & scope.claimed:
+        raise Refusal("one of its products belongs to the attention before it")
+    if side > 1 or second.factor != 1 or core.second.optional(2):
+        raise Refusal(f"{core.second} does more than multiply the probabilities by the values")
+    key, value = first.operands[1 - roles.query], second.operands[1 - side]
+    if all(x.load is not None and len(graph.shape(x)) == 2 for x in (key, value)):
+        raise Refusal("both products are with stored weight matrices, as in a router")
+    dtype = element_type(key.dtype, value.dtype)
+
+    axes = tuple(roles.labels[label] for label in first.result)
+    scores = Scores(scope.reader(dtype), axes, dtype, scale=first.factor)
+    if addend := core.first.optional(2):  # Gemm
+        beta = recipe.constant(core.first.attributes.get("beta", 1.0), FLOAT32)
+        bias = beta if equals(beta, 0) else scores.reader.algebra("Mul", scores.read(addend), beta)
+        scores = scores.then(Action.ADD, bias)
+    scores = fold_probabilities(fold_scores(scores, core.before), core.after[:-1])
+
+    def read(which: int, names: str) -> list[Access]:
+        operand = first.operands[which]
+        own = axes_of(graph, operand, first.labels[which], roles.labels)
+        return ways_to_read(scope, operand, own, names, dtype, scales=True)
+
+    value_axes, output_axes = _second_axes(graph, core.second, second, side, scores)
+    q = read(roles.query, "bhid")[0]
+    values = ways_to_read(scope, value, value_axes, "bhje", dtype, scales=False)
+    k, v = agreeing(read(1 - roles.query, "bhjd"), values)
+    sizes = tuple(span(tuple(p for p in flatten(output_axes) if p.role == role)) for role in "bhie")
+    if q.sizes[1] != sizes[1]:
+        q = _with_all_heads(q, sizes[1])
+    if k.sizes[2] == 1 and v.sizes[2] != 1:
+        raise Refusal("it has one key but several values")
+    out, replacement = way_to_write(
+        graph, core.softmax, core.second.output, output_axes, sizes, dtype
+    )
+    if out.stop.value.dtype != dtype:
+        replacement = recipe.make(
+            "Cast", [replacement], None, second.operands[0].dtype or dtype, replacement.shape
+        )
+
+    scale, scales = _scale(scores, q, k, core.first)
+    attention = Attention(
+        q.operand,
+        k.operand,
+        v.operand,
+        out.operand.layout,
+        scale,
+        scales,
+        scores.softcap,
+        _terms(scores),
+        scores.sinks,
+        scores.nan_guard,
+    )
+    attention = _keeping_sizes(graph, attention, [q.sizes, k.sizes[:1], v.sizes[:1]], sizes)
+    if len(attention.terms) > MAX_TERMS:
+        raise Refusal(f"it has more than {MAX_TERMS} biases and masks")
+    dense = sum(is_quadratic(x) for x in attention.tensors[3:] if x is not None)
+    merits = [access.merit for access in (q, k, v, out)]
+    replacements = ((out.stop.value, replacement),)
+    early_scale = q.stop.scale * k.stop.scale
+    site = Site(core.softmax, attention, out.operand.tensor, replacements, core.second, early_scale)
+    return (-dense, *map(sum, zip(*merits, strict=True))), site
+
+
+def element_type(key: DType | None, value: DType | None) -> DType:
+    """Q and K are often widened for the first product alone; the op does that itself."""
+    for dtype in (key, value):
+        if dtype != FLOAT32 and dtype not in HALVES:
+            raise Refusal(f"its tensors are {dtype}; the op takes float32, float16 and bfloat16")
+    assert value is not None
+    return value
+
+
+def _second_axes(
+    graph: Graph, node: Node, second: Contraction, side: int, scores: Scores
+) -> tuple[Axes, Axes]:
+    """The axes of V and of the output."""
+    mine, theirs = second.labels[side], second.labels[1 - side]
+    summed, value = second.summed, second.operands[1 - side]
+    if len(summed) != 1 or summed not in mine or summed not in theirs:
+        raise Refusal(f"{node} does not sum over exactly one shared axis")
+    if not scores.is_key_axis(mine.index(summed)):
+        raise Refusal(f"{node} sums over another axis than the one that is normalised")
+    known: dict[str, Axis] = dict(zip(mine, scores.axes, strict=True))
+    shape = dict(zip(second.result, graph.shape(node.output), strict=True))
+    own = [label for label in second.result if label not in mine]
+    if not own:
+        raise Refusal(f"{node} multiplies the probabilities by a vector")
+    known |= dict.fromkeys(own, ()) | {own[-1]: (Piece("e", shape[own[-1]]),)}
+    before = dict(zip(mine, graph.shape(second.operands[side]), strict=True))
+    for label, size in shape.items():
+        if size != before.get(label, span(known[label])):
+            if not is_plain(known[label]) or known[label][0].role != "b":
+                raise Refusal(f"{node} may broadcast the probabilities to more heads")
+            known[label] = fit(known[label], size)
+    return axes_of(graph, value, theirs, known), tuple(known[label] for label in second.result)
+
+
+def _with_all_heads(query: Access, heads: Size) -> Access:
+    """The op repeats K's and V's heads, but not Q's."""
+    layout, tensor = query.operand.layout, query.operand.tensor
+    if layout.merged_heads:
+        raise Refusal("its queries are shared between heads")
+    shape = [
+        heads if name == "h" else n for name, n in zip(layout.order, tensor.shape, strict=True)
+    ]
+    return replace(query, operand=replace(query.operand, tensor=recipe.expand(tensor, shape)))
+
+
+def _scale(scores: Scores, q: Access, k: Access, node: Node) -> tuple[float, Recipe | None]:
+    """The scales on Q and K come before everything that is done to the scores."""
+    graph, algebra = scores.reader.graph, scores.reader.algebra
+    bare = replace(scores, softcap=0.0, changes=())
+    for value, divides in (*q.stop.factors, *k.stop.factors):
+        factor = algebra.cast(recipe.reshape(recipe.existing(graph, value), ()), FLOAT32)
+        bare = times(bare, factor, node, divide=divides)
+    scale = bare.scale * q.stop.scale * k.stop.scale
+    for number in (scale, scores.softcap or 1.0):
+        if not np.finfo(FLOAT32).tiny <= abs(number) <= float(np.finfo(FLOAT32).max):
+            raise Refusal(f"its scale or cap of {number:g} does not fit a float32")
+    return scale, bare.scales
+
+
+def _terms(scores: Scores) -> tuple[Term[Recipe], ...]:
+    namer = TermNamer(scores.reader, scores.size("i"), scores.size("j"))
+    terms: list[Term[Recipe]] = []
+    for change in scores.changes:
+        if change.action is Action.ADD:
+            terms += namer.added(change.tensor)
+        elif change.action is Action.REPLACE:
+            terms += namer.replaced(change.tensor, change.fill)
+        else:
+            terms.append(Term(action=Action.FLOOR, fill=change.fill))
+    return tuple(terms)
+
+
+def _keeping_sizes(
+    graph: Graph, attention: Attention[Recipe], operands: list[Shape], sizes: Shape
+) -> Attention[Recipe]:
+    """An Expand that was absorbed may have been what gave the output its batch or its rows. If so,
+    a bias of zeros gives them to the op."""
+    shapes = operands + [x.shape for x in attention.tensors[3:] if x is not None]
+    wanted: list[Size] = [1, 1, 1, 1]
+    for axis in (BATCH, QUERY):
+        given = [shape[axis] for shape in shapes if len(shape) > axis]
+        if graph.facts.stretched(given) != graph.facts.stretched([*given, sizes[axis]]):
+            wanted[axis] = sizes[axis]
+    if wanted == [1, 1, 1, 1]:
+        return attention
+    zeros = recipe.expand(recipe.constant(0, FLOAT32), wanted)
+    return replace(attention, terms=(*attention.terms, Term(bias=zeros)))

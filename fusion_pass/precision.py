@@ -1,0 +1,57 @@
+"""The softmax precision modes: their error bounds, and which site gets which."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from fusion_pass.errors import OptionError
+
+AUTO = "auto"
+FP16_MAX = 65504.0
+
+Request = str | Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class Bound:
+    """|error| <= (weights + 2 * operands * A) * max|V|, where A = max Σ|scale * q * k|.
+
+    The rounding of the output to a 16-bit tensor comes on top.
+    """
+
+    weights: float  # relative, in the probabilities and their product with V
+    operands: float  # relative, in each product of q and k
+
+
+BOUNDS = {
+    "fp32": Bound(2e-6, 2**-22),
+    "fast": Bound(2.5e-4, 2**-22),
+    "fp16": Bound(1.5e-3, 2**-10),
+    "bf16": Bound(1.2e-2, 2**-7),
+}
+
+
+def validate(request: Request) -> None:
+    for mode in request.values() if isinstance(request, Mapping) else [request]:
+        if mode not in (*BOUNDS, AUTO):
+            raise OptionError(
+                f'the softmax precision "{mode}" is none of {", ".join(BOUNDS)}, auto'
+            )
+
+
+def assign(request: Request, names: Sequence[str]) -> list[str]:
+    """Each site's mode. Of several patterns that match a site's name, the last wins."""
+    if not isinstance(request, Mapping):
+        return [request] * len(names)
+    modes = ["fp32"] * len(names)
+    for pattern, mode in request.items():
+        matches = [
+            i for i, name in enumerate(names) if name == pattern or fnmatchcase(name, pattern)
+        ]
+        if not matches and pattern != "*":
+            raise OptionError(f'no fused site is named "{pattern}"; `inspect` lists the names')
+        for index in matches:
+            modes[index] = mode
+    return modes

@@ -1,0 +1,1 @@
+"""Ready-made sessions for fused models."""

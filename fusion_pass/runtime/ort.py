@@ -1,0 +1,140 @@
+"""ONNX Runtime sessions with our kernels registered."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import os
+import re
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+from fusion_pass.errors import MissingRuntimeError, ModelError, brief
+from fusion_pass.graph.onnx_load import ModelSource, load, name_of
+from fusion_pass.graph.onnx_save import fits_one_file, save
+from fusion_pass.graph.view import HALVES, Array
+from fusion_pass.runtime.library import library_path
+
+Feed = Mapping[str, Array]
+INSTALL_HINT = 'ONNX Runtime is not installed; the extra "fusion-pass[cpu]" brings it'
+
+
+def onnxruntime() -> Any:
+    try:
+        import onnxruntime
+    except ImportError as error:
+        raise MissingRuntimeError(INSTALL_HINT) from error
+    return onnxruntime
+
+
+def ort_session(
+    model: ModelSource, providers: Sequence[Any] | None = None, *, options: Any = None
+) -> Any:
+    """A plain `onnxruntime.InferenceSession` that runs fused ops on our kernel.
+
+    Args:
+        model: A path or an `onnx.ModelProto`, fused or not.
+        providers: As for `InferenceSession`. The default is the CPU.
+        options: An `onnxruntime.SessionOptions` to register the library with.
+    """
+    options = options or onnxruntime().SessionOptions()
+    try:
+        options.register_custom_ops_library(library_path())
+    except onnxruntime().capi.onnxruntime_pybind11_state.Fail as error:
+        if "already" not in str(error):  # the same options may serve several sessions
+            raise MissingRuntimeError(f"cannot load the kernel library: {brief(error)}") from error
+    if isinstance(model, str | os.PathLike):
+        try:
+            return _session(os.fspath(model), options, providers)
+        except ModelError:
+            pass  # our loader explains bad files better, and follows a hub cache's links
+    try:
+        return _from_proto(load(model), options, providers)
+    except _Rejected as error:
+        raise ModelError(f"{name_of(model)}: {error}") from error
+
+
+class Runner:
+    """Runs a loaded proto on the CPU. Whatever ONNX Runtime rejects becomes a ModelError."""
+
+    def __init__(
+        self,
+        proto: onnx.ModelProto,
+        *,
+        optimize: bool = False,
+        threads: int = 0,
+        library: bool = True,
+    ) -> None:
+        runtime = onnxruntime()
+        options = runtime.SessionOptions()
+        options.log_severity_level = 4
+        options.intra_op_num_threads = threads
+        # Several sessions take turns, and an idle one's threads must leave the cores to the next.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
+        if not optimize:
+            options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        if library:
+            options.register_custom_ops_library(library_path())
+        self._session = _from_proto(proto, options, None)
+        self._names = [output.name for output in self._session.get_outputs()]
+        types = [v.type for v in (*self._session.get_inputs(), *self._session.get_outputs())]
+        self._has_bf16 = "tensor(bfloat16)" in types
+
+    def __call__(self, feed: Feed) -> dict[str, Any]:
+        try:
+            outputs = self._run_bf16(feed) if self._has_bf16 else self._session.run(None, feed)
+        except Exception as error:  # its exception types share no base
+            raise _Rejected(f"ONNX Runtime cannot run it: {_cause(error)}") from error
+        return dict(zip(self._names, outputs, strict=True))
+
+    def _run_bf16(self, feed: Feed) -> list[Array]:
+        """ONNX Runtime's plain `run` takes only NumPy's own types."""
+        values, bf16 = onnxruntime().OrtValue, HALVES[1]
+        arrays = {name: np.array(array, order="C") for name, array in feed.items()}
+        wrapped = {
+            name: values.ortvalue_from_numpy_with_onnx_type(
+                x.view(np.uint16), onnx.TensorProto.BFLOAT16
+            )
+            if x.dtype == bf16
+            else values.ortvalue_from_numpy(x)
+            for name, x in arrays.items()
+        }
+        return [
+            np.frombuffer(ctypes.string_at(x.data_ptr(), 2 * math.prod(x.shape())), bf16).reshape(
+                x.shape()
+            )
+            if x.data_type() == "tensor(bfloat16)"
+            else x.numpy().copy()
+            for x in self._session.run_with_ort_values(None, wrapped)
+        ]
+
+
+class _Rejected(ModelError):
+    """ONNX Runtime refused a model or its inputs."""
+
+
+def _from_proto(proto: onnx.ModelProto, options: Any, providers: Sequence[Any] | None) -> Any:
+    if fits_one_file(proto):
+        return _session(proto.SerializeToString(), options, providers)
+    with tempfile.TemporaryDirectory(prefix="fusion-pass-", ignore_cleanup_errors=True) as folder:
+        save(proto, path := Path(folder, "model.onnx"))
+        return _session(str(path), options, providers)
+
+
+def _session(source: str | bytes, options: Any, providers: Sequence[Any] | None) -> Any:
+    create = onnxruntime().InferenceSession
+    try:
+        return create(source, options, providers or ["CPUExecutionProvider"], enable_fallback=False)
+    except Exception as error:  # its exception types share no base
+        raise _Rejected(f"ONNX Runtime cannot load it: {_cause(error)}") from error
+
+
+def _cause(error: Exception) -> str:
+    """Without the error code, and the C++ file and function that ONNX Runtime puts first."""
+    text = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", str(error))
+    return brief(Exception(re.sub(r"\S+\.(cc|h):\d+ .*?\)( const)? ", "", text, count=1)))

@@ -1,0 +1,184 @@
+"""Makes up inputs for a model, from what its graph does with each of them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from fusion_pass.graph.facts import Facts
+from fusion_pass.graph.sizes import Size, Symbol, evaluate, symbol_of, symbols_in
+from fusion_pass.graph.view import BOOL, Array, Graph, Unknown, Value, is_float
+from fusion_pass.match.axes import RESHAPES
+from fusion_pass.match.site import Site
+
+_PASSING = RESHAPES | {"Cast", "Concat", "Expand", "Slice", "Tile", "Transpose"}
+_TESTS = frozenset({"Equal", "Greater", "Less", "Sub"})
+_LONGEST = 4096  # the search for a length that the model accepts stops here
+
+
+@dataclass(frozen=True)
+class Trial:
+    batch: int
+    length: int
+    padding: str  # "right", "left" or "none"
+
+
+TRIALS = (Trial(2, 9, "right"), Trial(3, 21, "left"), Trial(1, 56, "none"))
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One choice of the model's free sizes."""
+
+    trial: Trial
+    facts: Facts
+    known: dict[Symbol, int]
+
+    def size(self, size: Size) -> int:
+        return max(evaluate(self.facts.resolve(size), self.known, self.trial.length), 0)
+
+    def shape(self, value: Value) -> tuple[int, ...]:
+        if value.shape is None or value.dtype is None or value.dtype == object:
+            raise Unknown(f'"{value.name}" is not a numeric tensor of a known rank')
+        return tuple(map(self.size, value.shape))
+
+
+class Sampler:
+    def __init__(self, graph: Graph, sites: Iterable[Site] = ()) -> None:
+        self.inputs = [value for value in graph.inputs if not value.has_default]
+        self._graph = graph
+        biases = (term.bias for site in sites for term in site.attention.terms)
+        self._biases = {value for bias in biases if bias for value in bias.values()}
+        self._tables = {value: _table_size(value) for value in self.inputs}
+        self._masks = {v for v in self.inputs if not self._tables[v] and _looks_like_mask(v)}
+
+    def samples(
+        self, trial: Trial, facts: Facts | None = None, *, search: bool = True
+    ) -> Iterator[Sample]:
+        """Guesses, the most telling first. Only running the model shows which it accepts.
+
+        With `search`, later ones depart from the trial's batch and length.
+        """
+        facts, tried = facts or self._graph.facts, []
+        groups = self._groups(facts)
+        batches = [
+            g
+            for g in groups
+            if all(axis == 0 for _, axis in g) and any(len(v.shape or ()) > 1 for v, _ in g)
+        ]
+        # A length that only masks have usually covers a cache as well as the new tokens.
+        totals = [g for g in groups if g not in batches and all(v in self._masks for v, _ in g)]
+        lengths = [g for g in groups if g not in batches and g not in totals]
+
+        def sample(batch: int, sizes: list[int], total: int) -> Sample:
+            chosen = [(g, batch) for g in batches] + [(g, total) for g in totals]
+            known = {
+                symbol: size
+                for group, size in [*chosen, *zip(lengths, sizes, strict=False)]
+                for value, axis in group
+                for symbol in symbols_in((value.shape or ())[axis])
+            }
+            return Sample(trial, facts, known)
+
+        def guesses() -> Iterator[Sample]:
+            n, count = trial.length, len(lengths)
+            apart = [n + 2 * index for index in range(count)]
+            if search:
+                yield sample(trial.batch, apart, sum(apart) or n)
+            yield sample(trial.batch, [n] * count, 2 * n)
+            yield sample(trial.batch, [n] * count, n)
+            yield sample(trial.batch, [1] + [n] * count, n + 1)
+            if not search:
+                return
+            for size in (*range(n, _LONGEST), *range(n, 0, -1)):
+                found = sample(trial.batch, [size] * count, size)
+                if all(found.size(a) == found.size(b) for a, b in facts.hints):
+                    yield found
+                    break
+            for size in (n, 32, 64):
+                yield sample(1, [size] * count, size)
+
+        for guess in guesses():
+            if guess.known not in tried:
+                tried.append(guess.known)
+                yield guess
+
+    def _groups(self, facts: Facts) -> list[list[tuple[Value, int]]]:
+        """The inputs' free axes, with those of one name, or known to be equal, together."""
+        groups: dict[object, list[tuple[Value, int]]] = {}
+        for value in self.inputs:
+            for axis, size in enumerate(value.shape or ()):
+                if symbol := symbol_of(facts.resolve(size)):
+                    groups.setdefault(symbol.label or symbol, []).append((value, axis))
+        return list(groups.values())
+
+    def feed(self, sample: Sample, values: Iterable[Value]) -> dict[str, Array]:
+        """Data for some of the model's inputs, or for tensors inside it."""
+        rng = np.random.default_rng([sample.trial.batch, sample.trial.length])
+        return {
+            value.name: np.asarray(self._data(value, sample, rng)).astype(value.dtype)
+            for value in values
+        }
+
+    def _data(self, value: Value, sample: Sample, rng: np.random.Generator) -> Array:
+        shape, trial = sample.shape(value), sample.trial
+        assert value.dtype is not None
+        if table := self._tables.get(value):
+            return rng.integers(0, table if table < 4 else table // 2, shape)
+        if value in self._masks:
+            return _padding(shape, trial.padding)
+        if is_float(value.dtype):
+            if len(shape) <= 1:  # such as a scale or a temperature
+                return rng.uniform(0.5, 1, shape)
+            data = rng.standard_normal(shape, np.float32)
+            if value in self._biases:
+                return np.where(
+                    _padding(shape, trial.padding),
+                    data,
+                    -65504.0 if value.dtype.itemsize < 4 else np.finfo(np.float32).min,
+                )
+            return data
+        if value.dtype == BOOL:
+            return np.full(shape, trial.padding != "left")
+        if len(shape) == 1 and shape[0] == trial.batch:
+            return np.asarray(_padding((trial.batch, trial.length), trial.padding).sum(axis=1))
+        return np.arange(shape[0]) if len(shape) == 1 else np.ones(shape)
+
+
+def _padding(shape: tuple[int, ...], side: str) -> Array:
+    """True for real tokens. The lengths run evenly from all of the last axis to an eighth of it."""
+    lengths = np.linspace(shape[-1], max(shape[-1] / 8, 1), shape[0]).round()
+    real = np.arange(shape[-1]) < lengths.reshape(-1, *[1] * (len(shape) - 1))
+    real = real[..., ::-1] if side == "left" else real | (side == "none")
+    return np.broadcast_to(real, shape)
+
+
+def _copies(value: Value) -> list[Value]:
+    """The value, and the nearest tensors that hold the same numbers."""
+    found = [value]
+    for current in found:
+        if len(found) < 64:
+            found += [n.output for n in current.readers if n.op in _PASSING and n[0] is current]
+    return found
+
+
+def _table_size(value: Value) -> int | None:
+    """The number of rows, if the value picks rows from a table, as token ids do."""
+    sizes = [
+        node[0].shape[node.attributes.get("axis", 0)]
+        for copy in _copies(value)
+        for node in copy.readers
+        if node.op == "Gather" and node.optional(1) is copy and node[0].shape
+    ]
+    return min((size for size in sizes if isinstance(size, int)), default=None)
+
+
+def _looks_like_mask(value: Value) -> bool:
+    if len(value.shape or ()) < 2:
+        return False
+    if not is_float(value.dtype):
+        return True
+    readers = [node for copy in _copies(value) for node in copy.readers if node.op not in _PASSING]
+    return all(n.op in _TESTS and any(v.number is not None for v in n.operands) for n in readers)

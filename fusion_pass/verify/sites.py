@@ -1,0 +1,117 @@
+"""The gate: each fused op against the subgraph that it replaced, both computed in float32."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from fusion_pass import reference
+from fusion_pass.attention import Operand
+from fusion_pass.errors import MismatchError, ModelError
+from fusion_pass.graph.view import HALVES, Array, Unknown, is_float
+from fusion_pass.lower.native_op import with_precisions
+from fusion_pass.precision import BOUNDS
+from fusion_pass.runtime.ort import Feed, Runner
+from fusion_pass.verify import memory
+from fusion_pass.verify.compare import difference
+from fusion_pass.verify.excerpt import Excerpt
+from fusion_pass.verify.samples import TRIALS, Sampler
+from fusion_pass.verify.variants import as_specified, widened, widened_feed
+
+_ROUNDING = 2e-5  # two orders of summation in float32, relative to the largest output
+_LEAST_NUDGE = (
+    2**-15
+)  # large enough to flip the rounding of a score that a fill of -10000 is added to
+
+
+@dataclass(frozen=True)
+class Measurement:
+    error: float
+    largest_score: float
+
+
+class SiteCheck:
+    """Raises ModelError if the source's subgraph cannot be run."""
+
+    def __init__(
+        self, excerpt: Excerpt, captured: Sequence[Feed], sampler: Sampler, *, library: bool
+    ) -> None:
+        self._excerpt, self._library = excerpt, library
+        self._source = Runner(as_specified(widened(excerpt.source)), library=False)
+        self._runs: list[tuple[Feed, dict[str, Array]]] = []
+        names = [value.name for value in excerpt.inputs]
+        self.captured = bool(captured) and all(name in captured[0] for name in names)
+        if self.captured:
+            for tensors in captured:
+                self._add({name: tensors[name] for name in names})
+        else:
+            self._generate(sampler)
+
+    def _add(self, feed: Feed) -> None:
+        feed = widened_feed(feed)
+        self._runs.append((feed, self._source(feed)))
+
+    def _generate(self, sampler: Sampler) -> None:
+        anchor, failure = self._excerpt.site.anchor, "its tensors are too large for this machine"
+        for trial in TRIALS:
+            for sample in sampler.samples(trial, anchor.graph.facts):
+                try:
+                    if memory.fits(
+                        memory.largest_tensor([*self._excerpt.inputs, anchor.output], sample)
+                    ):
+                        self._add(sampler.feed(sample, self._excerpt.inputs))
+                        break
+                except (ModelError, Unknown) as error:
+                    failure = str(error)
+        if not self._runs:
+            raise ModelError(failure)
+
+    def measure(self, mode: str) -> Measurement:
+        """Raises MismatchError if the error is more than the mode and rounding explain."""
+        excerpt, name = self._excerpt, self._excerpt.site.anchor.name
+        worst = largest = 0.0
+        try:
+            fused = with_precisions(widened(excerpt.fused), {excerpt.op_name: mode})
+            run = Runner(fused, library=self._library)
+            results = [run(feed) for feed, _ in self._runs]
+        except ModelError as error:
+            raise MismatchError(f'site "{name}" fails once fused: {error}') from error
+        for (feed, want), got in zip(self._runs, results, strict=True):
+            found, allowed = difference(got, want), _ROUNDING + BOUNDS[mode].weights
+            if found > allowed and found > allowed + 4 * self._sensitivity(feed, want, mode):
+                raise MismatchError(f'site "{name}" differs from its source by {found:.1e}')
+            worst = max(worst, found)
+            largest = max(largest, self._largest_score(*list(got.values())[-2:]))
+        return Measurement(worst, largest)
+
+    def _sensitivity(self, feed: Feed, want: dict[str, Array], mode: str) -> float:
+        """How far the source's own output moves when Q, K and V are rounded another way."""
+        rng = np.random.default_rng(0)
+        size = max(_LEAST_NUDGE, BOUNDS[mode].operands)
+        if self._excerpt.site.result.dtype in HALVES:  # its constants were rounded to 16 bits
+            size = max(size, 2**-8)
+        names = [value.name for value in self._excerpt.operands if is_float(value.dtype)]
+
+        def moved() -> Feed:
+            noise = {name: rng.uniform(1 - size, 1 + size, feed[name].shape) for name in names}
+            return {
+                **feed,
+                **{name: (feed[name] * x).astype(np.float32) for name, x in noise.items()},
+            }
+
+        movements = [difference(self._source(moved()), want) for _ in range(4)]
+        return max(filter(np.isfinite, movements), default=0.0)
+
+    def _largest_score(self, query: Array, key: Array) -> float:
+        """In magnitude, before or after the scale, whichever is larger in the source."""
+        site = self._excerpt.site
+        q = reference.logical(Operand(query, site.attention.query.layout)).astype(np.float32)
+        k = reference.logical(Operand(key, site.attention.key.layout)).astype(np.float32)
+        group, largest = q.shape[1] // k.shape[1], 0.0
+        with np.errstate(all="ignore"):
+            for head in range(q.shape[1]):
+                scores = np.abs(q[:, head] @ k[:, head // group].swapaxes(1, 2))
+                largest = max(largest, float(scores[np.isfinite(scores)].max(initial=0.0)))
+        return largest * max(abs(site.early_scale), abs(site.attention.scale))

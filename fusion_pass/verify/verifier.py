@@ -1,0 +1,150 @@
+"""Runs the checks for one fusion, and writes what they find into the report."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import onnx
+
+from fusion_pass.errors import MissingRuntimeError, ModelError
+from fusion_pass.graph.view import Graph
+from fusion_pass.lower.native_op import with_precisions
+from fusion_pass.precision import AUTO, FP16_MAX
+from fusion_pass.progress import Progress
+from fusion_pass.report import Report, SiteReport, Verification
+from fusion_pass.runtime.library import library_path
+from fusion_pass.runtime.ort import Feed
+from fusion_pass.verify import auto
+from fusion_pass.verify.compare import difference
+from fusion_pass.verify.excerpt import Excerpt
+from fusion_pass.verify.samples import Sampler
+from fusion_pass.verify.sites import Measurement, SiteCheck
+from fusion_pass.verify.whole import Baseline, Uncheckable
+
+
+@dataclass
+class Verifier:
+    source: onnx.ModelProto
+    view: Graph
+    sites: Sequence[tuple[Excerpt, SiteReport]]
+    given: Sequence[Feed] | None
+    tolerance: float
+    progress: Progress
+
+    def verify(self, fused: onnx.ModelProto, report: Report) -> onnx.ModelProto:
+        """Returns the fused model with each `auto` settled. Raises MismatchError."""
+        library = _has_library(report)
+        sampler = Sampler(self.view, (excerpt.site for excerpt, _ in self.sites))
+        baseline, unchecked = None, None
+        self.progress("Running the source", 0, 0)
+        try:
+            baseline = Baseline(
+                self.source,
+                self.view,
+                sampler,
+                self.given,
+                library=library,
+                capture=self._captures(),
+            )
+            baseline.require_repeatable()
+        except Uncheckable as reason:
+            unchecked = str(reason)
+        except ModelError as error:
+            raise ModelError(f"{report.model}: the inputs do not fit it: {error}") from error
+
+        measured = self._check_sites(baseline, sampler, library)
+        whole = None if unchecked else baseline
+        modes = self._settle(fused, measured, whole)
+        if any(entry.precision == AUTO for _, entry in self.sites):
+            fused = with_precisions(fused, modes)
+        for excerpt, entry in self.sites:
+            entry.precision = modes[excerpt.op_name]
+            if found := measured[excerpt.op_name].get(entry.precision):
+                entry.error, entry.largest_score = found.error, found.largest_score
+                if found.largest_score > FP16_MAX:
+                    entry.notes.append(
+                        f"its scores reach {found.largest_score:.3g}, which overflows float16"
+                    )
+        if whole:
+            self.progress("Running the fused model", 0, 0)
+            outputs = [excerpt.site.replacements[0][0] for excerpt, _ in self.sites]
+            report.verification = whole.compare(fused, outputs, modes.values())
+        else:
+            report.verification = Verification(unchecked)
+        return fused
+
+    def _captures(self) -> set[str]:
+        """Only the main graph's tensors can be made outputs."""
+        inputs = (value for excerpt, _ in self.sites for value in excerpt.inputs)
+        return {
+            v.name
+            for v in inputs
+            if v.has_default or (v.producer and v.producer.graph is self.view)
+        }
+
+    def _check_sites(
+        self, baseline: Baseline | None, sampler: Sampler, library: bool
+    ) -> dict[str, dict[str, Measurement]]:
+        """For each op, a measurement in every mode that it may get."""
+        measured: dict[str, dict[str, Measurement]] = {}
+        for index, (excerpt, entry) in enumerate(self.sites):
+            self.progress("Checking sites", index, len(self.sites))
+            measured[excerpt.op_name] = results = {}
+            # A branch may be invalid for the inputs of a run that did not take it.
+            captured = (
+                baseline.tensors if baseline and excerpt.site.anchor.graph is self.view else []
+            )
+            try:
+                check = SiteCheck(excerpt, captured, sampler, library=library)
+            except ModelError as error:
+                entry.notes.append(f"not checked: {error}")
+                continue
+            entry.checked_on = "captured" if check.captured else "generated"
+            mode = "fp32" if entry.precision == AUTO else entry.precision or "fp32"
+            results[mode] = check.measure(mode)
+            if entry.precision == AUTO and library and results[mode].largest_score <= FP16_MAX:
+                results |= {faster: check.measure(faster) for faster in auto.faster_modes()}
+        return measured
+
+    def _settle(
+        self,
+        fused: onnx.ModelProto,
+        measured: Mapping[str, Mapping[str, Measurement]],
+        baseline: Baseline | None,
+    ) -> dict[str, str]:
+        modes = {
+            e.op_name: "fp32" if r.precision == AUTO else r.precision or "fp32"
+            for e, r in self.sites
+        }
+        errors = {
+            op: {mode: found.error for mode, found in results.items()}
+            for op, results in measured.items()
+            if len(results) > 1
+        }
+        if not errors:
+            return modes
+        self.progress("Choosing precisions", 0, 0)
+        if baseline is None:
+            return auto.choose(
+                modes,
+                errors,
+                lambda trial: all(errors[op][trial[op]] <= self.tolerance for op in errors),
+            )
+        want = baseline.run(with_precisions(fused, dict.fromkeys(modes, "fp32")))
+        return auto.choose(
+            modes,
+            errors,
+            lambda trial: (
+                difference(baseline.run(with_precisions(fused, trial)), want) <= self.tolerance
+            ),
+        )
+
+
+def _has_library(report: Report) -> bool:
+    try:
+        library_path()
+    except MissingRuntimeError as error:
+        report.notes.append(f"the op's function body was checked, not the kernel: {error}")
+        return False
+    return True

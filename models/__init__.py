@@ -1,0 +1,1 @@
+"""Models for the tests and benchmarks: graph builders, and real exports kept small."""

@@ -1,0 +1,1 @@
+"""The benchmark: see `python -m tools.bench --help` and docs/benchmarks.md."""
