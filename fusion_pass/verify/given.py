@@ -23,7 +23,7 @@ def read_inputs(inputs: Inputs, graph: Graph) -> list[Feed]:
         where, feeds = os.fspath(inputs), _read_archive(os.fspath(inputs), declared)
     elif isinstance(inputs, Mapping):
         where, feeds = "inputs", [inputs]
-    elif isinstance(inputs, Sequence) and all(isinstance(feed, Mapping) for feed in inputs):
+    elif isinstance(inputs, list | tuple) and all(isinstance(feed, Mapping) for feed in inputs):
         where, feeds = "inputs", list(inputs)
     else:
         raise ModelError("inputs must be an .npz file, a dict of arrays, or a list of such dicts")

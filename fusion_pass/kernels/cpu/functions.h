@@ -7,22 +7,38 @@ namespace fusion_pass::cpu {
 namespace {
 
 // At and below this, exp() gives exactly 0, so a masked key never touches the output.
-constexpr float kExpZero = -88.0296919f;  // -127 ln 2
+constexpr float kExpZero = -88.f;
 
 // e^x for x <= 0, as 2^n times a minimax polynomial for 2^f with |f| <= 1/2. NaN stays NaN.
-// The relative error is about 2e-7 if Precise and 1e-4 if not.
-template <bool Precise = true>
-INLINE Vec exp(Vec x) {
-  constexpr float kLog2E = 1.44269504f;
+// The relative error is about 2e-7 if Precise and 1e-4 if not. Each step is a long chain of
+// latencies, so N vectors take it together.
+template <bool Precise, int N>
+INLINE void exp_each(Vec (&x)[N]) {
   constexpr float kRounder = 0x1.8p23f + 127;  // adding it leaves n + 127 in the low bits
-  x = max(splat(kExpZero), x);
-  const Vec shifted = x * kLog2E + kRounder;
-  const Vec f = x * kLog2E - (shifted - kRounder);
-  const Vec slope =
-      Precise ? 0.693146978f + f * (0.240222421f +
-                                    f * (0.0555073374f + f * (0.00967151318f + f * 0.00132647288f)))
-              : 0.69328293f + f * (0.24221101f + f * 0.0550089512f);
-  return (slope * f + 1.f) * Vec(Bits(shifted) << 23);
+  constexpr float kFine[] = {0.00132647288f, 0.00967151318f, 0.0555073374f,
+                             0.240222421f,   0.693146978f,   1};
+  constexpr float kCoarse[] = {0.0550089512f, 0.24221101f, 0.69328293f, 1};
+  Vec power[N], f[N];
+  UNROLL for (int i = 0; i < N; ++i)
+    f[i] = max(splat(-127), x[i] * 1.44269504f);
+  UNROLL for (int i = 0; i < N; ++i)
+    power[i] = f[i] + kRounder;
+  UNROLL for (int i = 0; i < N; ++i)
+    f[i] -= power[i] - kRounder;
+  UNROLL for (int i = 0; i < N; ++i)
+    x[i] = splat(Precise ? kFine[0] : kCoarse[0]);
+  UNROLL for (int k = 1; k < (Precise ? 6 : 4); ++k) {
+    UNROLL for (int i = 0; i < N; ++i)
+      x[i] = in_order(x[i] * f[i] + (Precise ? kFine : kCoarse)[k]);
+  }
+  UNROLL for (int i = 0; i < N; ++i)
+    x[i] *= Vec(Bits(power[i]) << 23);
+}
+
+INLINE Vec exp(Vec x) {
+  Vec one[] = {x};
+  exp_each<true>(one);
+  return one[0];
 }
 
 INLINE Vec tanh(Vec x) {

@@ -155,17 +155,24 @@ class Worker {
       return all & Range{first, first + size};
     };
     for (Index step = 0; step < count; ++step) {
-      prefetcher_.clear();
-      if (step + 1 < count) {
-        prefetch_tile(task_, tile_at(step + 1));
-      } else if (next_task < plan_.tasks) {
-        prefetch_task(task_at(next_task), tile_at(0));
+      if (!shape_.narrow) {
+        const bool last = step + 1 == count;
+        prefetch(tile_at(last ? 0 : step + 1), last, next_task);
+        prefetcher_.spread(strip_count_ * size / kMicroRows);
       }
-      prefetcher_.spread(shape_.narrow
-                             ? size * smaller<Index>(task_.rows.size(), kNarrowRows) / kLanes
-                             : strip_count_ * size / kMicroRows);
       visit(tile_at(step));
     }
+  }
+
+  // The next task's first tile is not known yet, but is usually the same keys as this task's.
+  void prefetch(Range tile, bool of_next_task, Index next_task) {
+    prefetcher_.clear();
+    if (!of_next_task) return prefetch_tile(task_, tile);
+    prefetch_rows(p_.output, task_, p_.value_size);
+    if (next_task >= plan_.tasks) return;
+    const Task next = task_at(next_task);
+    prefetch_rows(p_.query, next, p_.head_size);
+    prefetch_tile(next, tile);
   }
 
   void prefetch_tile(const Task& task, Range tile) {
@@ -173,13 +180,10 @@ class Worker {
     prefetcher_.add(value_rows(task, tile.begin), tile.size());
   }
 
-  // The next task's first tile is not known yet, but is usually the same keys as this one's.
-  void prefetch_task(const Task& next, Range tile) {
-    if (p_.group == 1)
-      prefetcher_.add({p_.query.row(next.batch, next.kv_head, next.rows.begin), p_.query.row_stride,
-                       p_.query.type, p_.head_size},
-                      next.rows.size());
-    prefetch_tile(next, tile);
+  void prefetch_rows(const View& view, const Task& task, Index columns) {
+    if (p_.group > 1) return;  // its rows would not be evenly spaced
+    const char* first = view.row(task.batch, task.kv_head, task.rows.begin);
+    prefetcher_.add({first, view.row_stride, view.type, columns}, task.rows.size());
   }
 
   void visit(Range tile) {
@@ -210,7 +214,9 @@ class Worker {
 
   // A tile of K or V as the products read it: in place if that is possible and no slower.
   Rows prepare(Rows rows, Index count, float* buffer, decltype(pack_rows) pack_pairs) const {
-    const bool in_place = shape_.narrow ? rows.columns % kLanes == 0 : strip_count_ <= 2;
+    // Each strip reads the tile again, and rows that lie far apart evict each other meanwhile.
+    const bool compact = rows.stride == rows.columns * 4 && rows.stride <= 512;
+    const bool in_place = shape_.narrow ? rows.columns % kLanes == 0 : compact || strip_count_ <= 2;
     if (in_place && rows.type == Type::f32 && !shape_.pairs) return rows;
     const Index stride = packed_stride(rows.columns);
     (shape_.pairs ? pack_pairs : pack_rows)(rows, count, buffer, stride);

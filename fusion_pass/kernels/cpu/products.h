@@ -25,15 +25,18 @@ INLINE void with_constant(Index n, Body body) {
 }
 
 // sum[m][v] = Σk a[m * a_row + k * a_step] * b[k * b_step + v * kLanes], handed to `finish`.
-template <int M, int V, bool Pairs, typename Finish>
-INLINE void micro_kernel(const float* a, Index a_row, Index a_step, const float* b, Index b_step,
-                         Index depth, Finish finish) {
+// `each_step` is called with every k.
+template <int M, int V, bool Pairs, typename Finish, typename Step = void (*)(Index)>
+INLINE void micro_kernel(
+    const float* a, Index a_row, Index a_step, const float* b, Index b_step, Index depth,
+    Finish finish, Step each_step = [](Index) {}) {
   Vec sums[M][V];
   UNROLL for (int m = 0; m < M; ++m) {
     UNROLL for (int v = 0; v < V; ++v)
       sums[m][v] = Vec{};
   }
   _Pragma("GCC unroll 4") for (Index k = 0; k < depth; ++k) {
+    each_step(k);
     Vec row[V];
     UNROLL for (int v = 0; v < V; ++v)
       row[v] = load(b + k * b_step + v * kLanes);
@@ -95,13 +98,13 @@ constexpr int kNarrowRows = 4;
 
 // With few rows the lanes run along the features instead: kLanes dot products at a time, for R
 // rows and kLanes / R keys. `queries` is [row][depth], and depth is a whole number of vectors.
+// Memory is the limit here, so both products fetch a line of `ahead` for each line that they read.
 template <int R>
 __attribute__((noinline)) void narrow_scores(const float* keys, Index key_stride, Index count,
                                              Index depth, const float* queries, float* scores,
-                                             Prefetcher& prefetcher) {
+                                             Ahead ahead) {
   constexpr int kKeys = kLanes / R;
   for (Index at = 0; at < count; at += kKeys) {
-    prefetcher.step();
     const float* rows[kKeys];
     UNROLL for (int k = 0; k < kKeys; ++k)
       rows[k] = keys + smaller(at + k, count - 1) * key_stride;
@@ -109,6 +112,10 @@ __attribute__((noinline)) void narrow_scores(const float* keys, Index key_stride
     UNROLL for (int i = 0; i < kLanes; ++i)
       sums[i] = Vec{};
     for (Index c = 0; c < depth; c += kLanes) {
+      if (c % kLineFloats == 0) {
+        UNROLL for (int k = 0; k < kKeys; ++k)
+          ahead.fetch(at + k, c);
+      }
       UNROLL for (int i = 0; i < kLanes; ++i)
         sums[i] += load(rows[i / R] + c) * load(queries + i % R * depth + c);
     }
@@ -123,17 +130,20 @@ __attribute__((noinline)) void narrow_scores(const float* keys, Index key_stride
 template <int R>
 __attribute__((noinline)) void narrow_output(const float* values, Index value_stride, Index count,
                                              Index features, const float* weights,
-                                             const float* rescale, float* output,
-                                             Prefetcher& prefetcher) {
+                                             const float* rescale, float* output, Ahead ahead) {
   constexpr int kVectors = R <= 2 ? 4 : kStripVectors;
   for (Index at = 0; at < features; at += kVectors * kLanes) {
-    prefetcher.step();
     with_constant<kVectors>((features - at) / kLanes, [&](auto vectors) {
-      micro_kernel<R, vectors, false>(weights, 1, kStripLanes, values + at, value_stride, count,
-                                      [&](int m, int v, Vec sum) {
-                                        float* to = output + m * features + at + v * kLanes;
-                                        store(to, load(to) * rescale[m] + sum);
-                                      });
+      const Ahead share = ahead.share(at, vectors * kLanes, features, count);
+      micro_kernel<R, vectors, false>(
+          weights, 1, kStripLanes, values + at, value_stride, count,
+          [&](int m, int v, Vec sum) {
+            float* to = output + m * features + at + v * kLanes;
+            store(to, load(to) * rescale[m] + sum);
+          },
+          [&](Index key) {
+            for (int c = 0; c < vectors * kLanes; c += kLineFloats) share.fetch(key, c);
+          });
     });
   }
 }

@@ -24,10 +24,9 @@ inline void soft_cap(float* scores, Index count, int vectors, float cap) {
   }
 }
 
-// e^x, for x <= 0, as the precision mode holds it.
+// A weight as the precision mode holds it.
 template <Precision Mode>
-INLINE Vec weight(Vec x) {
-  const Vec e = exp<Mode == Precision::fp32>(x);
+INLINE Vec held(Vec e) {
   // Rounds half up to 8 or 11 bits. A NaN stays as it is, since the carry could turn it into 0.
   if (Mode == Precision::bf16) return Vec(e == e ? (Bits(e) + 0x8000u) & 0xffff0000u : Bits(e));
   if (Mode == Precision::fp16) return Vec(e == e ? (Bits(e) + 0x1000u) & 0xffffe000u : Bits(e));
@@ -39,7 +38,8 @@ INLINE Vec weight(Vec x) {
 // weight would be 0.
 template <int V, Precision Mode, bool Pairs>
 __attribute__((noinline)) bool weigh(float* scores, Index count, Running& running, float* rescale) {
-  if (count % 2) {
+  constexpr int kKeys = 4;
+  for (; count % kKeys; ++count) {
     UNROLL for (int v = 0; v < V; ++v)
       store(scores + count * kStripLanes + v * kLanes, splat(-kInfinity));
   }
@@ -64,16 +64,22 @@ __attribute__((noinline)) bool weigh(float* scores, Index count, Running& runnin
     const Vec zero = origin(after), factor = exp(before - zero);
     float* column = scores + v * kLanes;
     Vec sum{};
-    _Pragma("GCC unroll 2") for (Index j = 0; j < count; j += 2) {
-      const Vec a = weight<Mode>(load(column + j * kStripLanes) - zero);
-      const Vec b = weight<Mode>(load(column + (j + 1) * kStripLanes) - zero);
-      sum += a + b;
-      if (Pairs) {
-        store(column + j / 2 * kStripLanes, Bits(a) >> 16 | (Bits(b) & 0xffff0000u));
-      } else {
-        store(column + j * kStripLanes, a);
-        store(column + (j + 1) * kStripLanes, b);
+    for (Index j = 0; j < count; j += kKeys) {
+      Vec w[kKeys];
+      UNROLL for (int k = 0; k < kKeys; ++k)
+        w[k] = load(column + (j + k) * kStripLanes) - zero;
+      exp_each<Mode == Precision::fp32>(w);
+      UNROLL for (int k = 0; k < kKeys; ++k)
+        w[k] = held<Mode>(w[k]);
+      UNROLL for (int k = 0; k < kKeys; k += Pairs ? 2 : 1) {
+        if constexpr (Pairs) {
+          store(column + (j + k) / 2 * kStripLanes,
+                Bits(w[k]) >> 16 | (Bits(w[k + 1]) & 0xffff0000u));
+        } else {
+          store(column + (j + k) * kStripLanes, w[k]);
+        }
       }
+      sum += (w[0] + w[1]) + (w[2] + w[3]);
     }
     store(running.max + v * kLanes, after);
     store(running.sum + v * kLanes, load(running.sum + v * kLanes) * factor + sum);

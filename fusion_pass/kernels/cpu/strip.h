@@ -98,7 +98,7 @@ struct Strip {
         terms[t].apply(effects[t], range, buffers.scores, buffers.staging, buffers.tile_floats);
       float rescale[kStripLanes];
       if (weigh<vectors>(p.precision, shape.pairs, buffers.scores, count, *running, rescale))
-        multiply_values<vectors>(shape, values, count, buffers.scores, rescale, prefetcher);
+        multiply_values<vectors>(shape, values, count, buffers.scores, rescale);
     });
   }
 
@@ -202,14 +202,14 @@ struct Strip {
     for (int i = 0; i < rows.count; i += kNarrowRows) {
       with_constant<kNarrowRows>(rows.count - i, [&](auto r) {
         narrow_scores<r == 3 ? 4 : int{r}>(k, stride, count, shape.depth, queries + i * shape.depth,
-                                           scores + i, prefetcher);
+                                           scores + i, Ahead(keys, count));
       });
     }
   }
 
   template <int V>
   void multiply_values(const Shape& shape, Rows values, Index count, const float* weights,
-                       const float* rescale, Prefetcher& prefetcher) const {
+                       const float* rescale) const {
     const float* v = values.floats(0);
     const Index stride = values.float_stride(), size = shape.problem.value_size;
     if (kHasPairs && shape.pairs)
@@ -220,7 +220,7 @@ struct Strip {
     for (int i = 0; i < rows.count; i += kNarrowRows) {
       with_constant<kNarrowRows>(rows.count - i, [&](auto r) {
         narrow_output<r>(v, stride, count, shape.width, weights + i, rescale + i,
-                         output() + i * shape.width, prefetcher);
+                         output() + i * shape.width, Ahead(values, count));
       });
     }
   }

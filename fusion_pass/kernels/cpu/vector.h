@@ -81,6 +81,14 @@ INLINE Vec max(Vec a, Vec b) {
 #endif
 }
 
+// Stops the compiler from finishing one chain of operations before it starts the next.
+INLINE Vec in_order(Vec x) {
+#if defined(__AVX2__)
+  asm volatile("" : "+v"(x));
+#endif
+  return x;
+}
+
 INLINE Vec abs(Vec x) { return Vec(Bits(x) & 0x7fffffffu); }
 
 INLINE bool any(Ints mask) {
