@@ -8,7 +8,7 @@ demo: .venv/cpu.stamp
 	$(BIN)/fusion-pass demo
 
 test: .venv/cpu.stamp .venv/dev.stamp
-	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pytest -n auto --dist loadgroup
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pytest -n auto
 
 lint: .venv/cpu.stamp .venv/dev.stamp
 	$(BIN)/ruff check .

@@ -71,7 +71,9 @@ def analyse(source: ModelSource, progress: Progress = silent) -> Analysis:
     model = to_ir(proto, name_of(source))
     progress("Matching", 0, 0)
     view = read_view(model)
-    found = find_sites(view, partial(native.obstacle, model=model))
+    found = find_sites(
+        view, partial(native.obstacle, model=model), name_masks=native.takes_named_masks(model)
+    )
     report = Report(name_of(source), "native", [_entry(site) for site in found])
     if count := len(precisions(proto)):
         report.notes.append(f"the {count} fused ops that it has already are left as they are")

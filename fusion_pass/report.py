@@ -41,7 +41,7 @@ class Verification:
 
     def __str__(self) -> str:
         if self.error is None:
-            return f"The whole model was not checked: {self.unchecked}."
+            return f"The whole model was not checked: {str(self.unchecked).rstrip('.')}."
         source = "the source computed in float32" if self.against_float32 else "the source"
         sets = f"{self.input_sets} {self.inputs} input set{'s' * (self.input_sets != 1)}"
         text = f"The outputs agree with {source} to {self.error:.1e} on {sets}"
@@ -110,7 +110,7 @@ def render(report: Report, *, done: bool = True) -> Iterator[RenderableType]:
             yield plain(f"Checked {checked} of {len(fused)} against the subgraphs they replace.")
             yield plain(str(report.verification))
         elif report.verification.error is None:
-            yield plain(f"Nothing was checked: {report.verification.unchecked}.")
+            yield plain(f"Nothing was checked: {str(report.verification.unchecked).rstrip('.')}.")
         else:
             yield plain(f"No site could be checked alone. {report.verification}")
 

@@ -54,7 +54,8 @@ def time_models(
 ) -> Timing:
     progress("Loading", 0, 0)
     protos = [load(a), load(b)]
-    view = read_view(to_ir(protos[0], name_of(a)))
+    first, _ = map(to_ir, protos, (name_of(a), name_of(b)))
+    view = read_view(first)
     given = None if inputs is None else read_inputs(inputs, view)[0]
     runners, outputs, feed = [], [], given
     for source, proto in zip((a, b), protos, strict=True):

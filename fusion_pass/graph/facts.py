@@ -65,6 +65,10 @@ class Facts:
             )
         return _plainly_natural(gap) or any(_plainly_natural(gap - n) for n in self._natural)
 
+    def named_alike(self, a: Size, b: Size) -> bool:
+        """Whether the names of the inputs' axes declare the two equal, which proves nothing."""
+        return self._by_label(a) == self._by_label(b)
+
     def minimum(self, a: Size, b: Size) -> Size:
         return self._extreme("min", (a, b))
 
@@ -86,7 +90,7 @@ class Facts:
             return a
         if a == 1:
             return b
-        if (_never_one(a) and _never_one(b)) or self._by_label(a) == self._by_label(b):
+        if (_never_one(a) and _never_one(b)) or self.named_alike(a, b):
             self.require_equal(a, b)
             return self.resolve(a)
         for whole, part in ((a, b), (b, a)):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from fusion_pass.graph.view import INT64, DType
+from fusion_pass.graph.view import INT64, DType, is_float
 
 
 class Names:
@@ -48,7 +48,9 @@ class Builder:
     def constant(self, data: Any, dtype: DType = INT64) -> ir.Value:
         array = np.array(data, dtype)
         key = (array.dtype, array.shape, array.tobytes())
-        if key not in self._constants:
+        if key not in self._constants and self.opset < 9 and not is_float(array.dtype):
+            self._constants[key] = self.cast(self.constant(array, np.dtype(np.float64)), dtype)
+        elif key not in self._constants:
             self._constants[key] = self("Constant", value=ir.tensor(array))
         return self._constants[key]
 

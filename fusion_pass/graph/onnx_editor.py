@@ -11,8 +11,8 @@ import onnx_ir as ir
 from fusion_pass.graph.onnx_builder import Builder, Names
 from fusion_pass.graph.onnx_view import live_nodes, standard_opset
 from fusion_pass.graph.recipe import Recipe
-from fusion_pass.graph.sizes import Shape, Size, Symbol, size_of, symbol_of, terms_of
-from fusion_pass.graph.view import BOOL, INT64, Graph, Node, Value
+from fusion_pass.graph.sizes import Shape, Size, Symbol, size_of, sources, symbol_of, terms_of
+from fusion_pass.graph.view import BOOL, DATA_INPUTS, INT64, Graph, Node, Value
 
 
 def all_graphs(model: ir.Model) -> Iterator[ir.Graph]:
@@ -88,16 +88,24 @@ class Editor:
         self._swaps.clear()
 
     def _detach_shapes(self) -> None:
-        """Computes a shape from sizes where it alone would keep a tensor, such as a mask, alive."""
-        needed = live_nodes(self.model.graph, through_shapes=False)
-        live = live_nodes(self.model.graph)
+        """Frees each tensor, such as a mask, that only its shape or its type would keep alive."""
+        needed = live_nodes(self.model.graph, data_only=True)
         for node in self._view.all_nodes():
-            if node.op == "Shape" and node.handle in live and node.output.content is not None:
-                source = node.handle.inputs[0].producer()
-                if source is not None and source not in needed:
-                    writer = self.writer(node)
-                    sizes = writer.sizes(node.graph.elements(node.output))
-                    self._swaps.append((node.handle.outputs[0], writer.build("Identity", sizes)))
+            if node.op not in DATA_INPUTS or node.handle not in needed:
+                continue
+            source, output = node.handle.inputs[-1].producer(), node.output
+            if source is None or source in needed:
+                continue
+            writer = self.writer(node)
+            if node.op == "CastLike" and output.dtype is not None:
+                new = writer.build.cast(node.handle.inputs[0], output.dtype)
+                self._swaps.append((output.handle, new))
+            elif node.op == "Shape" and output.content is not None:
+                sizes = node.graph.elements(output)
+                if not any(node[0] in sources(size) for size in sizes):
+                    self._swaps.append(
+                        (output.handle, writer.build("Identity", writer.sizes(sizes)))
+                    )
 
 
 class Writer:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ import onnx_ir as ir
 from fusion_pass.graph.inference import infer
 from fusion_pass.graph.shape_rules import Inferred, small
 from fusion_pass.graph.sizes import Size
-from fusion_pass.graph.view import DType, Graph, Node, Value
+from fusion_pass.graph.view import DATA_INPUTS, DType, Graph, Node, Value
 
 _CONSTANT_TYPES = {"value_float": np.float32, "value_floats": np.float32}
 
@@ -34,8 +35,8 @@ def subgraphs(node: ir.Node) -> list[ir.Graph]:
     return found
 
 
-def live_nodes(graph: ir.Graph, *, through_shapes: bool = True) -> set[ir.Node]:
-    """The nodes, at any depth, that the outputs need."""
+def live_nodes(graph: ir.Graph, *, data_only: bool = False) -> set[ir.Node]:
+    """The nodes, at any depth, that the outputs need; with `data_only`, for more than a shape."""
     live: set[ir.Node] = set()
     stack = [value.producer() for value in graph.outputs]
     while stack:
@@ -43,8 +44,8 @@ def live_nodes(graph: ir.Graph, *, through_shapes: bool = True) -> set[ir.Node]:
         if node is None or node in live:
             continue
         live.add(node)
-        if through_shapes or node.op_type != "Shape":
-            stack += [value.producer() for value in node.inputs if value is not None]
+        inputs = node.inputs[: DATA_INPUTS.get(node.op_type) if data_only else None]
+        stack += [value.producer() for value in inputs if value is not None]
         stack += [value.producer() for body in subgraphs(node) for value in body.outputs]
     return live
 
@@ -64,6 +65,11 @@ def tensor_type(value: Value | None, graph: Graph, names: dict[Size, str]) -> on
             n if isinstance(n, int) else names.setdefault(n, f"size{len(names)}") for n in sizes
         ]
     return onnx.helper.make_tensor_type_proto(ir.DataType.from_numpy(value.dtype), shape)
+
+
+@cache
+def _schema(op_type: str, opset: int) -> onnx.defs.OpSchema | None:
+    return onnx.defs.get_schema(op_type, opset) if onnx.defs.has(op_type, opset) else None
 
 
 def _numpy_type(element_type: int | None) -> DType | None:
@@ -111,6 +117,8 @@ class _Reader:
 
     def _node(self, source: ir.Node, graph: Graph) -> Node:
         op = f"{source.domain}.{source.op_type}" if source.domain else source.op_type
+        if not self._is_well_formed(source):
+            op = f"malformed.{op}"  # no rule knows this name, so nothing relies on the node
         inputs = [None if value is None else self._value(value) for value in source.inputs]
         outputs = [self._value(value) for value in source.outputs]
         name = source.name or outputs[0].name
@@ -128,6 +136,22 @@ class _Reader:
                     array = np.array(attribute.value, _CONSTANT_TYPES.get(key, np.int64))
                     _set_constant(outputs[0], ir.tensor(array))
         return node
+
+    def _is_well_formed(self, node: ir.Node) -> bool:
+        schema = _schema(node.op_type, self._opset) if not node.domain else None
+        if schema is None:
+            return True
+        required = node.inputs[: schema.min_input]
+        if len(required) < schema.min_input or len(node.inputs) > schema.max_input:
+            return False
+        if node.op_type != "Loop" and None in required:
+            return False
+        return all(
+            int(node.attributes[name].type) == rule.type.value
+            if name in node.attributes
+            else not rule.required
+            for name, rule in schema.attributes.items()
+        )
 
     def _attributes(self, op: str, source: ir.Node) -> dict[str, Any]:
         attributes = {name: attribute.value for name, attribute in source.attributes.items()}

@@ -25,6 +25,7 @@ INT64: DType = np.dtype(np.int64)
 FLOAT32: DType = np.dtype(np.float32)
 HALVES: tuple[DType, ...] = (np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16))
 
+DATA_INPUTS = {"Shape": 0, "CastLike": 1}  # how many leading inputs these ops read the data of
 SMALL = 64  # the most elements that a value's `content` holds
 
 
@@ -61,8 +62,9 @@ class Value:
 
     @property
     def readers(self) -> list[Node]:
-        """The consumers that need more than its shape."""
-        return [node for node in dict.fromkeys(self.consumers) if node.op != "Shape"]
+        """The consumers that need more than its shape or its type."""
+        consumers = dict.fromkeys(self.consumers)
+        return [node for node in consumers if self in node.inputs[: DATA_INPUTS.get(node.op)]]
 
 
 @dataclass(eq=False, repr=False)

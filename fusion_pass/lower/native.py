@@ -27,6 +27,10 @@ _NEUTRAL_INPUTS = {
 }
 
 
+def takes_named_masks(model: ir.Model) -> bool:
+    return standard_opset(model) >= 9  # the first with Where
+
+
 def obstacle(attention: Attention[Recipe], model: ir.Model) -> str | None:
     """Why this target cannot take a site, if it cannot."""
     opset = standard_opset(model)
@@ -43,12 +47,21 @@ def lower(editor: Editor, site: Site) -> ir.Node:
     """Adds the op beside the nodes that it is to replace."""
     writer = editor.writer(site.anchor)
     inputs = [None if x is None else writer.write(x) for x in site.attention.tensors]
-    stored = attributes(site.attention, site.result.dtype)
-    output = writer.build(OP_TYPE, *inputs, domain=DOMAIN, **stored)
-    writer.bind(site.result, output)
+    attention, build = site.attention, writer.build
+    if build.opset < 9:  # the body cannot read merged_heads, so the heads are split outside the op
+        for index, operand in enumerate((attention.query, attention.key, attention.value)):
+            if heads := operand.layout.merged_heads:
+                inputs[index] = build("Reshape", inputs[index], build.constant([0, 0, heads, -1]))
+    stored = attributes(attention, site.result.dtype)
+    if build.opset < 9:
+        stored["merged_heads"] = ir.tensor(np.zeros(4, np.int64))
+    output = build(OP_TYPE, *inputs, domain=DOMAIN, **stored)
     node = output.producer()
     assert node is not None
     node.doc_string = site.anchor.name
+    if build.opset < 9 and attention.output.merged_heads:
+        output = build("Reshape", output, build.constant([0, 0, -1]))
+    writer.bind(site.result, output)
     return node
 
 

@@ -69,6 +69,9 @@ class _Body:
         return self._build(op, *inputs, **attributes)  # type: ignore[arg-type]
 
     def _tensor(self, name: str) -> ir.Value:
+        if self._build.opset < 9:  # a Constant holds only floats, and all the nodes agree
+            array = self._nodes[0].attributes[name].value.numpy()
+            return self._build.constant(array, array.dtype)
         return self._refer("Constant", value=name)
 
     def _number(self, name: str) -> ir.Value:
@@ -79,6 +82,10 @@ class _Body:
     def _float(self, number: Any) -> ir.Value:
         return self._build.constant(number, FLOAT32)
 
+    def _reshape(self, x: ir.Value, *parts: ir.Value) -> ir.Value:
+        """Without the Abs, ONNX Runtime turns one part into -1, which fails on an empty batch."""
+        return self._build("Reshape", x, self._build("Abs", self._build.join(*parts)))
+
     def _merged(self, index: int) -> tuple[ir.Value, ir.Value]:
         """An operand's merged_heads, and that as 0 or 1."""
         build = self._build
@@ -88,13 +95,18 @@ class _Body:
     def _operand(self, index: int) -> ir.Value:
         build, name = self._build, OPERANDS[index]
         x = build.cast(self._inputs[name], FLOAT32)
-        # Merged: [0, 0, heads, last / heads]. Otherwise: [0, 0, 0, last]. A 0 keeps a size.
         heads, is_merged = self._merged(index)
         divisor = build("Add", heads, build("Sub", build.constant([1]), is_merged))
-        last = build("Gather", build("Shape", x), build("Sub", build.constant([3]), is_merged))
-        x = build(
-            "Reshape", x, build.join(build.constant([0, 0]), heads, build("Div", last, divisor))
+        kept = build.join(build.constant([0, 1]), build("Sub", build.constant([3]), is_merged))
+        # The Div also hides the names of the input's axes. Exports give one name to axes that
+        # differ, and ONNX Runtime would then try to share a buffer between Q and K.
+        sizes = build(
+            "Div",
+            build("Gather", build("Shape", x), kept),
+            build.join(build.constant([1, 1]), divisor),
         )
+        # If `heads` is 0, the third axis stays as it is.
+        x = self._reshape(x, build.pick(sizes, [0, 1]), heads, build.pick(sizes, [2]))
         return self._refer("Transpose", x, perm=f"{name}_axes")
 
     def _repeat_heads(self, x: ir.Value, query: ir.Value) -> ir.Value:
@@ -102,9 +114,7 @@ class _Body:
         shape, heads = build("Shape", x), build.pick(build("Shape", query), [1])
         group, ones = build("Div", heads, build.pick(shape, [1])), build.constant([1, 1])
         x = build("Tile", build.with_axes("Unsqueeze", x, [2]), build.join(ones, group, ones))
-        keep_zeros: dict[str, Any] = {"allowzero": 1} if build.opset >= 14 else {}
-        shape = build.join(build.pick(shape, [0]), heads, build.pick(shape, [2, 3]))
-        return build("Reshape", x, shape, **keep_zeros)
+        return self._reshape(x, build.pick(shape, [0]), heads, build.pick(shape, [2, 3]))
 
     def _stored(self, x: ir.Value) -> ir.Value:
         build = self._build
@@ -113,7 +123,7 @@ class _Body:
         factor = build("Add", heads, build("Sub", build.constant([1]), is_merged))
         zeros = build("Tile", build.constant([0]), build("Sub", build.constant([3]), is_merged))
         last = build("Mul", build.pick(build("Shape", x), [3]), factor)
-        return self._refer("Cast", build("Reshape", x, build.join(zeros, last)), to="element_type")
+        return self._refer("Cast", self._reshape(x, zeros, last), to="element_type")
 
     def _capped(self, scores: ir.Value) -> ir.Value:
         build, cap = self._build, self._number("softcap")

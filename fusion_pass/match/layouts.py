@@ -18,6 +18,7 @@ from fusion_pass.graph.view import FLOAT32, HALVES, DType, Graph, Node, Value, n
 from fusion_pass.match.axes import (
     RESHAPES,
     Axes,
+    Piece,
     arrange,
     fit,
     flatten,
@@ -59,17 +60,17 @@ def ways_to_read(
 ) -> list[Access]:
     """The best comes first. `roles` names batch, heads, sequence and features for this operand."""
     graph, start = scope.graph, Stop(value, axes)
-    arranged = arrange(recipe.existing(graph, value), axes, roles)
-    if arranged.dtype != dtype:
-        arranged = recipe.make("Cast", [arranged], None, dtype, arranged.shape)
-    ways = []
-    for stop in walk_back(graph, start, scales=scales):
+    wanted = arrange(recipe.existing(graph, value), axes, roles).shape
+    ways, nearest = [], start
+    for stop in _walk_back(graph, start, scales=scales):
+        if nearest.value.dtype != dtype == stop.value.dtype:
+            nearest = stop
         found = _stored_form(stop.axes, graph.shape(stop.value), roles)
         if found and stop.value.dtype == dtype:
             layout, sizes, shape = found
             # Of the sizes, only the batch and K's and V's heads may be left to the op to repeat.
             fixed = slice(1 if roles == "bhid" else 2, 4)
-            if sizes[fixed] == arranged.shape[fixed]:
+            if sizes[fixed] == wanted[fixed]:
                 source = recipe.existing(graph, stop.value)
                 merit = (stop.copies, shape == source.shape)
                 ways.append(
@@ -79,28 +80,38 @@ def ways_to_read(
             break
     ways.reverse()
     ways.sort(key=lambda way: way.merit, reverse=True)
-    return [*ways, Access(start, Operand(arranged), arranged.shape)]
+    arranged = arrange(recipe.existing(graph, nearest.value), nearest.axes, roles)
+    if arranged.dtype != dtype:  # it only ever widens
+        arranged = recipe.make("Cast", [arranged], None, dtype, arranged.shape)
+    return [*ways, Access(nearest, Operand(arranged), arranged.shape)]
 
 
 def agreeing(keys: list[Access], values: list[Access]) -> tuple[Access, Access]:
-    """The best pair whose heads are grouped alike. The last two, as the source has them, are."""
+    """The best pair whose heads are grouped alike, or are as the source has them."""
+    ungrouped = keys[-1].sizes[1], values[-1].sizes[1]
     fitting = [
         (k, v)
         for k in keys
         for v in values
-        if k.sizes[1] == v.sizes[1] or 1 in (k.sizes[1], v.sizes[1])
+        if len({k.sizes[1], v.sizes[1]} - {1}) < 2 or (k.sizes[1], v.sizes[1]) == ungrouped
     ]
-    best = max(fitting, key=lambda pair: pair[0].merit[0] + pair[1].merit[0], default=None)
-    return best or (keys[-1], values[-1])
+    return max(fitting, key=lambda pair: pair[0].merit[0] + pair[1].merit[0])
 
 
 def way_to_write(
-    graph: Graph, anchor: Node, value: Value, axes: Axes, sizes: Shape, dtype: DType
+    graph: Graph,
+    anchor: Node,
+    value: Value,
+    axes: Axes,
+    sizes: Shape,
+    dtype: DType,
+    *,
+    follow: bool = True,
 ) -> tuple[Access, Recipe]:
     """How the op stores its output, and the recipe for the value that this replaces."""
     fallback = recipe.result(anchor, dtype, sizes)
     best = Access(Stop(value, axes), Operand(fallback), sizes)
-    for stop in _walk_forward(graph, best.stop):
+    for stop in _walk_forward(graph, best.stop) if follow else ():
         found = _stored_form(stop.axes, graph.shape(stop.value), "bhie")
         if found and found[1][1] == sizes[1]:
             layout, _, shape = found
@@ -114,7 +125,13 @@ def way_to_write(
     return best, recipe.reshape(tensor, shape)
 
 
-def walk_back(graph: Graph, stop: Stop, *, scales: bool) -> Iterator[Stop]:
+def origins(graph: Graph, value: Value) -> Iterator[Stop]:
+    """The tensors that `value` is a moved or scaled copy of, whatever its axes mean."""
+    axes = tuple((Piece(str(axis), size),) for axis, size in enumerate(graph.shape(value)))
+    return _walk_back(graph, Stop(value, axes), scales=True)
+
+
+def _walk_back(graph: Graph, stop: Stop, *, scales: bool) -> Iterator[Stop]:
     current: Stop | None = stop
     for _ in range(MAX_CHAIN):
         if current is None:

@@ -67,8 +67,10 @@ def reads(*ops: str) -> Callable[[Rule], Rule]:
 class MaskReader:
     """One for each graph, so that layers which share a mask share the work of reading it."""
 
-    def __init__(self, graph: Graph, *, widen: bool) -> None:
-        """With `widen`, 16-bit floats are computed in fp32, as for the sites of a 16-bit model."""
+    def __init__(self, graph: Graph, *, widen: bool, explain: bool) -> None:
+        """With `widen`, 16-bit floats are computed in fp32, as for the sites of a 16-bit model.
+        Without `explain`, every tensor but a single number is a leaf."""
+        self._explains = explain
         self.graph, self.algebra, self._widen = graph, Algebra(graph.facts), widen
         self._known: dict[tuple[Value, Window], Recipe] = {}
         self._sources: dict[Recipe, tuple[Value, Window]] = {}
@@ -139,6 +141,8 @@ class MaskReader:
 
     def _explain(self, value: Value, window: Window) -> Recipe | None:
         node, content = value.producer, value.content
+        if not self._explains and value.number is None:
+            return None
         try:
             if content is not None and content.dtype == object and content.size == 1:
                 size = recipe.size(self.graph.elements(value)[0])

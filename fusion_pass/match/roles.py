@@ -11,7 +11,7 @@ from fusion_pass.graph.sizes import Shape, Size, divide, product
 from fusion_pass.graph.view import Graph, Node, Value
 from fusion_pass.match.axes import RESHAPES, Axes, Axis, Piece, fit, flatten, permute, regroup
 from fusion_pass.match.chain import Step
-from fusion_pass.match.layouts import Stop, walk_back
+from fusion_pass.match.layouts import origins
 from fusion_pass.match.scores import softmax_axis
 from fusion_pass.match.site import Refusal
 
@@ -52,7 +52,8 @@ def readings(graph: Graph, node: Node, first: Contraction, steps: list[Step]) ->
     for group, group_first in _folded_groups(at_softmax, rows):
         for heads in _head_counts(graph, query, shape, steps):
             batch, queries = divide(product(shape), heads), divide(sizes[rows], group)
-            assert batch is not None and queries is not None
+            if batch is None or queries is None:
+                continue
             outer, inner = Piece("h", heads * group).split(heads, group)
             axes = regroup(((Piece("b", batch),), (outer,)), shape)
             if len(shape) == 1 and heads == 1:
@@ -108,9 +109,8 @@ def _head_counts(graph: Graph, query: Value, leading: Shape, steps: list[Step]) 
     if len(leading) != 1:
         return [product(leading[split:]) for split in range(1, len(leading))] or [1]
     # The heads may be folded into the batch; if so, some tensor nearby has an axis of their number.
-    anonymous = tuple((Piece(str(i), n),) for i, n in enumerate(graph.shape(query)))
     nearby = [step.source for step in steps]
-    nearby += [stop.value for stop in walk_back(graph, Stop(query, anonymous), scales=True)]
+    nearby += [stop.value for stop in origins(graph, query)]
     counts = dict.fromkeys(n for value in nearby for n in graph.shape(value) if isinstance(n, int))
     guesses: list[Size] = [n for n in counts if n > 1 and divide(leading[0], n) is not None]
     return [*guesses[:_MAX_HEAD_GUESSES], 1]

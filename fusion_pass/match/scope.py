@@ -8,10 +8,12 @@ from fusion_pass.match.site import Site
 
 
 class Scope:
-    def __init__(self, graph: Graph, claimed: set[Value]) -> None:
+    def __init__(self, graph: Graph, claimed: set[Value], *, name_masks: bool) -> None:
         self.graph = graph
         self.claimed = claimed  # earlier sites' outputs, behind which nothing may be read
-        self._readers = {widen: MaskReader(graph, widen=widen) for widen in (False, True)}
+        self._readers = {
+            widen: MaskReader(graph, widen=widen, explain=name_masks) for widen in (False, True)
+        }
 
     def reader(self, dtype: DType) -> MaskReader:
         return self._readers[dtype in HALVES]

@@ -19,6 +19,7 @@ from fusion_pass.graph.view import FLOAT32, DType, Node, Value, is_float, normal
 from fusion_pass.match.axes import RESHAPES, Axes, fit, flatten, is_plain, permute, regroup, span
 from fusion_pass.match.chain import Step
 from fusion_pass.match.expressions import KEY, TRUE, equals, two_valued, varies
+from fusion_pass.match.guards import dead_row_test
 from fusion_pass.match.masks import MaskReader
 from fusion_pass.match.site import Refusal, require_private
 
@@ -82,12 +83,15 @@ def folds(*ops: str, before: bool = True, after: bool = False) -> Callable[[Rule
     return register
 
 
-def fold_scores(scores: Scores, steps: list[Step]) -> Scores:
-    """Folds the steps up to and including the Softmax."""
+def fold_scores(scores: Scores, steps: list[Step], after: list[Step]) -> Scores:
+    """Folds the steps up to and including the Softmax. A guard `after` it may test its input."""
+    softmax = steps[-1].node
+    tests = (dead_row_test(s.node[0], softmax[0]) for s in after if s.node.op == "Where")
+    testers = [test.comparison for test in tests if test]
     for step in steps:
         node = step.node
         row_max = _row_max(step)
-        require_private(step.source, "scores", node, *row_max)
+        require_private(step.source, "scores", node, *row_max, *testers)
         if step.source in step.others:
             raise Refusal(f"its scores are used twice by {node}")
         closed = scores.shifted or scores.sinks is not None
@@ -342,6 +346,13 @@ def guarded(scores: Scores, step: Step) -> Scores:
         if step.index != 2:
             raise Refusal(f"{node} keeps only the probabilities that are NaN")
         return replace(scores, nan_guard=True)
+    softmax = step.source.producer
+    while softmax and softmax.op in ("Cast", "Identity"):
+        softmax = softmax[0].producer
+    if softmax and softmax.op == "Softmax" and (dead := dead_row_test(node[0], softmax[0])):
+        if not scores.is_key_axis(dead.axis) or dead.negated != (step.index == 1):
+            raise Refusal(f"{node} zeroes other rows than those that are all -inf")
+        return scores  # the op gives zeros for those anyway
     return _zeroed(scores, _kept(scores, step), node)
 
 

@@ -15,8 +15,10 @@ from fusion_pass.match.stock import STOCK_OPS, match_stock
 Obstacle = Callable[[Attention[Recipe]], str | None]  # why a target cannot take an attention
 
 
-def find_sites(graph: Graph, obstacle: Obstacle = lambda _: None) -> list[Site | Miss]:
-    """In the order of the graph."""
+def find_sites(
+    graph: Graph, obstacle: Obstacle = lambda _: None, *, name_masks: bool = True
+) -> list[Site | Miss]:
+    """In the order of the graph. Without `name_masks`, every mask stays the tensor that it is."""
     found: list[Site | Miss] = []
     scopes: dict[Graph, Scope] = {}
     claimed: set[Value] = set()
@@ -24,7 +26,7 @@ def find_sites(graph: Graph, obstacle: Obstacle = lambda _: None) -> list[Site |
         if node.op != "Softmax" and node.op not in STOCK_OPS:
             continue
         if node.graph not in scopes:
-            scopes[node.graph] = Scope(node.graph, claimed)
+            scopes[node.graph] = Scope(node.graph, claimed, name_masks=name_masks)
         scope = scopes[node.graph]
         try:
             site = (match_softmax if node.op == "Softmax" else match_stock)(node, scope)
@@ -32,7 +34,7 @@ def find_sites(graph: Graph, obstacle: Obstacle = lambda _: None) -> list[Site |
                 raise Refusal(reason)
         except (Refusal, Unknown) as error:
             found.append(Miss(node, str(error) or "its shapes cannot be worked out"))
-        except (LookupError, ValueError):
+        except (LookupError, TypeError, ValueError):
             found.append(Miss(node, "the nodes round it are malformed, or their shapes disagree"))
         else:
             scope.claim(site)

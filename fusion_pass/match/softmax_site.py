@@ -6,16 +6,16 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fusion_pass.attention import MAX_TERMS, Action, Attention, Term
+from fusion_pass.attention import MAX_TERMS, Action, Attention, Operand, Term
 from fusion_pass.graph import recipe
 from fusion_pass.graph.contraction import Contraction, contraction
 from fusion_pass.graph.recipe import Recipe
 from fusion_pass.graph.sizes import Shape, Size
-from fusion_pass.graph.view import FLOAT32, HALVES, DType, Graph, Node, Unknown
+from fusion_pass.graph.view import FLOAT32, HALVES, DType, Graph, Node, Unknown, Value
 from fusion_pass.match.axes import Axes, Axis, Piece, fit, flatten, is_plain, span
 from fusion_pass.match.chain import Step, path_to_product, paths_from_product
 from fusion_pass.match.expressions import BATCH, QUERY, equals, is_quadratic
-from fusion_pass.match.layouts import Access, agreeing, way_to_write, ways_to_read
+from fusion_pass.match.layouts import Access, agreeing, origins, way_to_write, ways_to_read
 from fusion_pass.match.roles import Roles, axes_of, readings
 from fusion_pass.match.scope import Scope
 from fusion_pass.match.scores import Scores, fold_probabilities, fold_scores, times
@@ -62,20 +62,22 @@ def _match(core: _Core, roles: Roles, scope: Scope) -> tuple[tuple[int, ...], Si
     side = core.after[-1].index
     if {core.first.output, core.second.output} & scope.claimed:
         raise Refusal("one of its products belongs to the attention before it")
-    if side > 1 or second.factor != 1 or core.second.optional(2):
-        raise Refusal(f"{core.second} does more than multiply the probabilities by the values")
+    if side > 1:
+        raise Refusal(f"{core.second} adds the probabilities instead of multiplying by them")
     key, value = first.operands[1 - roles.query], second.operands[1 - side]
     if all(x.load is not None and len(graph.shape(x)) == 2 for x in (key, value)):
         raise Refusal("both products are with stored weight matrices, as in a router")
-    dtype = element_type(key.dtype, value.dtype)
+    coarsest = dtype = element_type(key.dtype, value.dtype)
+    if key.dtype != dtype and not all(_was(graph, x, dtype) for x in first.operands):
+        dtype = FLOAT32
 
     axes = tuple(roles.labels[label] for label in first.result)
-    scores = Scores(scope.reader(dtype), axes, dtype, scale=first.factor)
+    scores = Scores(scope.reader(coarsest), axes, coarsest, scale=first.factor)
     if addend := core.first.optional(2):  # Gemm
         beta = recipe.constant(core.first.attributes.get("beta", 1.0), FLOAT32)
         bias = beta if equals(beta, 0) else scores.reader.algebra("Mul", scores.read(addend), beta)
         scores = scores.then(Action.ADD, bias)
-    scores = fold_probabilities(fold_scores(scores, core.before), core.after[:-1])
+    scores = fold_probabilities(fold_scores(scores, core.before, core.after), core.after[:-1])
 
     def read(which: int, names: str) -> list[Access]:
         operand = first.operands[which]
@@ -83,21 +85,19 @@ def _match(core: _Core, roles: Roles, scope: Scope) -> tuple[tuple[int, ...], Si
         return ways_to_read(scope, operand, own, names, dtype, scales=True)
 
     value_axes, output_axes = _second_axes(graph, core.second, second, side, scores)
-    q = read(roles.query, "bhid")[0]
     values = ways_to_read(scope, value, value_axes, "bhje", dtype, scales=False)
     k, v = agreeing(read(1 - roles.query, "bhjd"), values)
     sizes = tuple(span(tuple(p for p in flatten(output_axes) if p.role == role)) for role in "bhie")
-    if q.sizes[1] != sizes[1]:
-        q = _with_all_heads(q, sizes[1])
+    q = _with_heads(read(roles.query, "bhid"), sizes[1])
     if k.sizes[2] == 1 and v.sizes[2] != 1:
         raise Refusal("it has one key but several values")
+    last = core.second
+    plain = second.factor == 1 and not last.optional(2) and last.output.dtype == dtype
     out, replacement = way_to_write(
-        graph, core.softmax, core.second.output, output_axes, sizes, dtype
+        graph, core.softmax, last.output, output_axes, sizes, dtype, follow=plain
     )
-    if out.stop.value.dtype != dtype:
-        replacement = recipe.make(
-            "Cast", [replacement], None, second.operands[0].dtype or dtype, replacement.shape
-        )
+    if not plain:
+        replacement = _finished(graph, last, second.factor, replacement)
 
     scale, scales = _scale(scores, q, k, core.first)
     attention = Attention(
@@ -123,13 +123,32 @@ def _match(core: _Core, roles: Roles, scope: Scope) -> tuple[tuple[int, ...], Si
     return (-dense, *map(sum, zip(*merits, strict=True))), site
 
 
+def _finished(graph: Graph, node: Node, factor: float, x: Recipe) -> Recipe:
+    """What the second product does after multiplying: alpha * x + beta * c, in its own type."""
+
+    def apply(op: str, *inputs: Recipe) -> Recipe:
+        return recipe.make(op, inputs, None, dtype, x.shape)
+
+    def scaled(y: Recipe, number: float) -> Recipe:
+        return y if number == 1 else apply("Mul", y, recipe.constant(number, dtype))
+
+    dtype = recipe.existing(graph, node.output).dtype
+    x = scaled(x if x.dtype == dtype else apply("Cast", x), factor)
+    addend, beta = node.optional(2), node.attributes.get("beta", 1.0)
+    return apply("Add", x, scaled(recipe.existing(graph, addend), beta)) if addend and beta else x
+
+
 def element_type(key: DType | None, value: DType | None) -> DType:
-    """Q and K are often widened for the first product alone; the op does that itself."""
     for dtype in (key, value):
         if dtype != FLOAT32 and dtype not in HALVES:
             raise Refusal(f"its tensors are {dtype}; the op takes float32, float16 and bfloat16")
     assert value is not None
     return value
+
+
+def _was(graph: Graph, value: Value, dtype: DType) -> bool:
+    """Q and K are often widened for the first product alone, which the op does by itself."""
+    return any(stop.value.dtype == dtype for stop in origins(graph, value))
 
 
 def _second_axes(
@@ -151,21 +170,19 @@ def _second_axes(
     before = dict(zip(mine, graph.shape(second.operands[side]), strict=True))
     for label, size in shape.items():
         if size != before.get(label, span(known[label])):
-            if not is_plain(known[label]) or known[label][0].role != "b":
-                raise Refusal(f"{node} may broadcast the probabilities to more heads")
+            if not is_plain(known[label]) or known[label][0].role not in "bh":
+                raise Refusal(f"{node} may broadcast the probabilities along a new axis")
             known[label] = fit(known[label], size)
     return axes_of(graph, value, theirs, known), tuple(known[label] for label in second.result)
 
 
-def _with_all_heads(query: Access, heads: Size) -> Access:
+def _with_heads(queries: list[Access], heads: Size) -> Access:
     """The op repeats K's and V's heads, but not Q's."""
-    layout, tensor = query.operand.layout, query.operand.tensor
-    if layout.merged_heads:
-        raise Refusal("its queries are shared between heads")
-    shape = [
-        heads if name == "h" else n for name, n in zip(layout.order, tensor.shape, strict=True)
-    ]
-    return replace(query, operand=replace(query.operand, tensor=recipe.expand(tensor, shape)))
+    if queries[0].sizes[1] == heads:
+        return queries[0]
+    batch, _, *rest = queries[-1].sizes
+    tensor = recipe.expand(queries[-1].operand.tensor, [batch, heads, *rest])
+    return replace(queries[-1], operand=Operand(tensor))
 
 
 def _scale(scores: Scores, q: Access, k: Access, node: Node) -> tuple[float, Recipe | None]:

@@ -165,7 +165,7 @@ def _padded(masks: _Masks, value: Value) -> Recipe:
     """A mask that is shorter than the keys hides the rest, and does not broadcast over them."""
     graph = masks.reader.graph
     shape = graph.shape(value)
-    if not shape or shape[-1] == masks.sizes[KEY]:
+    if not shape or graph.facts.named_alike(shape[-1], masks.sizes[KEY]):
         return masks.read(value)
     x = recipe.reshape(recipe.existing(graph, value), (1,) * (4 - len(shape)) + shape)
     x = masks.reader.algebra.cast(x, BOOL if x.dtype == BOOL else FLOAT32)

@@ -8,6 +8,7 @@ import os
 import re
 import tempfile
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from fusion_pass.graph.view import HALVES, Array
 from fusion_pass.runtime.library import library_path
 
 Feed = Mapping[str, Array]
+_REGISTERED = "fusion_pass.registered"
 INSTALL_HINT = 'ONNX Runtime is not installed; the extra "fusion-pass[cpu]" brings it'
 
 
@@ -43,11 +45,7 @@ def ort_session(
         options: An `onnxruntime.SessionOptions` to register the library with.
     """
     options = options or onnxruntime().SessionOptions()
-    try:
-        options.register_custom_ops_library(library_path())
-    except onnxruntime().capi.onnxruntime_pybind11_state.Fail as error:
-        if "already" not in str(error):  # the same options may serve several sessions
-            raise MissingRuntimeError(f"cannot load the kernel library: {brief(error)}") from error
+    _register(options)
     if isinstance(model, str | os.PathLike):
         try:
             return _session(os.fspath(model), options, providers)
@@ -79,7 +77,7 @@ class Runner:
         if not optimize:
             options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
         if library:
-            options.register_custom_ops_library(library_path())
+            _register(options)
         self._session = _from_proto(proto, options, None)
         self._names = [output.name for output in self._session.get_outputs()]
         types = [v.type for v in (*self._session.get_inputs(), *self._session.get_outputs())]
@@ -116,6 +114,19 @@ class Runner:
 
 class _Rejected(ModelError):
     """ONNX Runtime refused a model or its inputs."""
+
+
+def _register(options: Any) -> None:
+    """Once only, though the same options may serve several sessions."""
+    with suppress(RuntimeError):
+        options.get_session_config_entry(_REGISTERED)
+        return
+    path = library_path()
+    try:
+        options.register_custom_ops_library(path)
+    except Exception as error:  # its exception types share no base
+        raise MissingRuntimeError(f"cannot load the kernel library: {_cause(error)}") from error
+    options.add_session_config_entry(_REGISTERED, "1")
 
 
 def _from_proto(proto: onnx.ModelProto, options: Any, providers: Sequence[Any] | None) -> Any:

@@ -31,6 +31,7 @@ class Excerpt:
     source: onnx.ModelProto
     fused: onnx.ModelProto
     op_name: str
+    needs_more: bool  # the op reads sizes from tensors that the source's subgraph does not
 
 
 class Excerpts:
@@ -58,6 +59,7 @@ class Excerpts:
         own = _own_values(site)
         inputs: dict[Value, None] = {}
         source = self._extract([old.handle for old, _ in site.replacements], operands, own, inputs)
+        shared = len(inputs)
         fused = self._extract([*replacements, *op.inputs[:2]], operands, own, inputs)
         for proto in (source, fused):
             for value in inputs:
@@ -65,7 +67,9 @@ class Excerpts:
                 proto.graph.input.append(helper.make_tensor_value_info(value.name, element, None))
         function = self._model.functions[op.op_identifier()]
         fused.functions.append(ir.serde.serialize_function(function))
-        return Excerpt(site, list(inputs), operands, source, fused, op.name or "")
+        return Excerpt(
+            site, list(inputs), operands, source, fused, op.name or "", len(inputs) > shared
+        )
 
     def _extract(
         self,

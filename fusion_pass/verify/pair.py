@@ -25,6 +25,7 @@ def verify_pair(
     progress("Reading", 0, 0)
     source, other = load(a), load(b)
     model = to_ir(source, name_of(a))
+    to_ir(other, name_of(b))  # a damaged file is bad input, not a mismatch
     view = read_view(model)
     sites = [site for site in find_sites(view) if isinstance(site, Site)]
     given = None if inputs is None else read_inputs(inputs, view)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fusion_pass import reference
-from fusion_pass.attention import Operand
+from fusion_pass.attention import Layout, Operand
 from fusion_pass.errors import MismatchError, ModelError
 from fusion_pass.graph.view import HALVES, Array, Unknown, is_float
 from fusion_pass.lower.native_op import with_precisions
@@ -77,6 +77,8 @@ class SiteCheck:
             run = Runner(fused, library=self._library)
             results = [run(feed) for feed, _ in self._runs]
         except ModelError as error:
+            if excerpt.needs_more and not self.captured:
+                raise  # nothing has shown that the generated tensors fit together
             raise MismatchError(f'site "{name}" fails once fused: {error}') from error
         for (feed, want), got in zip(self._runs, results, strict=True):
             found, allowed = difference(got, want), _ROUNDING + BOUNDS[mode].weights
@@ -107,8 +109,15 @@ class SiteCheck:
     def _largest_score(self, query: Array, key: Array) -> float:
         """In magnitude, before or after the scale, whichever is larger in the source."""
         site = self._excerpt.site
-        q = reference.logical(Operand(query, site.attention.query.layout)).astype(np.float32)
-        k = reference.logical(Operand(key, site.attention.key.layout)).astype(np.float32)
+        q, k = (
+            reference.logical(
+                Operand(x, Layout(layout.order, layout.merged_heads * (x.ndim == 3)))
+            ).astype(np.float32)
+            for x, layout in (
+                (query, site.attention.query.layout),
+                (key, site.attention.key.layout),
+            )
+        )
         group, largest = q.shape[1] // k.shape[1], 0.0
         with np.errstate(all="ignore"):
             for head in range(q.shape[1]):

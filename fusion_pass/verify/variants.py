@@ -109,6 +109,9 @@ def as_specified(proto: onnx.ModelProto) -> onnx.ModelProto:
         call = ir.serde.serialize_node(node.handle).SerializeToString()
         body = onnx.FunctionProto.FromString(schema.get_context_dependent_function(call, types))
         body.domain, body.name = _SPECIFIED, f"Attention{index}"
+        # The body defines only the outputs that the node asks for.
+        wanted = [i for i, value in enumerate(node.outputs) if value.name]
+        body.output[:] = [body.output[i if i in wanted else 0] for i in range(len(node.outputs))]
         body.ClearField("opset_import")
         body.opset_import.add(domain="", version=opset)
         function = ir.serde.deserialize_function(body)

@@ -95,14 +95,14 @@ class Verifier:
             captured = (
                 baseline.tensors if baseline and excerpt.site.anchor.graph is self.view else []
             )
+            mode = _first_mode(entry)
             try:
                 check = SiteCheck(excerpt, captured, sampler, library=library)
+                results[mode] = check.measure(mode)
             except ModelError as error:
                 entry.notes.append(f"not checked: {error}")
                 continue
             entry.checked_on = "captured" if check.captured else "generated"
-            mode = "fp32" if entry.precision == AUTO else entry.precision or "fp32"
-            results[mode] = check.measure(mode)
             if entry.precision == AUTO and library and results[mode].largest_score <= FP16_MAX:
                 results |= {faster: check.measure(faster) for faster in auto.faster_modes()}
         return measured
@@ -113,10 +113,7 @@ class Verifier:
         measured: Mapping[str, Mapping[str, Measurement]],
         baseline: Baseline | None,
     ) -> dict[str, str]:
-        modes = {
-            e.op_name: "fp32" if r.precision == AUTO else r.precision or "fp32"
-            for e, r in self.sites
-        }
+        modes = {excerpt.op_name: _first_mode(entry) for excerpt, entry in self.sites}
         errors = {
             op: {mode: found.error for mode, found in results.items()}
             for op, results in measured.items()
@@ -139,6 +136,10 @@ class Verifier:
                 difference(baseline.run(with_precisions(fused, trial)), want) <= self.tolerance
             ),
         )
+
+
+def _first_mode(entry: SiteReport) -> str:
+    return "fp32" if entry.precision in (AUTO, None) else str(entry.precision)
 
 
 def _has_library(report: Report) -> bool:

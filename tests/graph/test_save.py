@@ -1,0 +1,136 @@
+import errno
+import itertools
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+import fusion_pass
+from fusion_pass.graph import onnx_save
+from models.net import Net
+from tests.files import save_external, with_weights
+from tests.support import D, assert_close, op_counts, plain_attention, qkv, qkv_feed, run
+
+
+def listing(folder):
+    return sorted(path.name for path in folder.iterdir())
+
+
+def assert_whole(path):
+    assert_close(run(path, qkv_feed()), run(with_weights(), qkv_feed()))
+
+
+def test_awkward_paths_and_a_folder_that_is_not_there_yet(tmp_path):
+    source = save_external(tmp_path / "mes modèles" / "Modèle final.ONNX", "poids é.bin")
+    target = tmp_path / "new" / "déjà vu" / "fusé 1.ONNX"
+    fusion_pass.fuse(str(source)).save(str(target))
+    source.with_name("poids é.bin").unlink()
+    assert listing(target.parent) == ["fusé 1.ONNX", "fusé 1.ONNX.data"]
+    assert_whole(target)
+
+
+@pytest.mark.parametrize("weights", ["model.onnx.data", "other.bin"])
+def test_the_output_may_be_the_input(tmp_path, weights):
+    path = save_external(tmp_path / "model.onnx", weights)
+    result = fusion_pass.fuse(path)
+    result.save(path)
+    assert listing(tmp_path) == sorted({"model.onnx", "model.onnx.data", weights})
+    assert op_counts(onnx.load(path))["SDPA"] == 1
+    result.save(tmp_path / "again.onnx")
+    for model in (path, tmp_path / "again.onnx", result.model):
+        assert_whole(model)
+
+
+def test_the_sources_weights_are_never_overwritten_for_another_output(tmp_path):
+    source = save_external(tmp_path / "model.onnx", "fused.onnx.data")
+    result, before = fusion_pass.fuse(source), (tmp_path / "fused.onnx.data").stat().st_ino
+    result.save(tmp_path / "fused.onnx")
+    with pytest.raises(fusion_pass.SaveError, match="source's weights"):
+        result.save(tmp_path / "fused.onnx.data")
+    assert (tmp_path / "fused.onnx.data").stat().st_ino == before
+    assert_whole(source)
+    assert_whole(tmp_path / "fused.onnx")
+
+
+@pytest.mark.parametrize(
+    "failure", [KeyboardInterrupt(), OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))]
+)
+@pytest.mark.parametrize("call", ["fsync", "replace"])
+@pytest.mark.parametrize("step", range(4))
+def test_a_failure_at_any_step_leaves_a_whole_model(tmp_path, monkeypatch, failure, call, step):
+    older = Net()
+    older = older.model(older.Add(older.input("x", [500]), np.ones(500, np.float32)))
+    path, feed = tmp_path / "out" / "model.onnx", {"x": np.zeros(500, np.float32)}
+    path.parent.mkdir()
+    onnx.save(older, path, save_as_external_data=True, location="model.onnx.data")
+    result = fusion_pass.fuse(save_external(tmp_path / "source.onnx"), verify=False)
+    real, count = getattr(os, call), itertools.count()
+
+    def failing(*arguments):
+        if next(count) >= step:
+            raise failure
+        return real(*arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, call, failing)
+        try:
+            result.save(path)
+            failed = False
+        except (fusion_pass.SaveError, KeyboardInterrupt) as error:
+            failed = True
+            assert isinstance(error, KeyboardInterrupt) or "No space left" in str(error)
+    assert failed or step >= 2
+    assert not [name for name in listing(path.parent) if name.endswith(".tmp")]
+    if step < 2:
+        assert listing(path.parent) == ["model.onnx", "model.onnx.data"]
+        assert (run(path, feed)[0] == 1).all()
+    else:
+        assert_whole(path)
+
+
+def test_a_folder_is_no_output(tmp_path):
+    with pytest.raises(fusion_pass.SaveError, match="is a folder"):
+        fusion_pass.fuse(plain_attention()).save(tmp_path)
+
+
+def test_a_proto_too_large_for_one_file_gets_a_weights_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(onnx_save, "PROTO_LIMIT", 0)
+    fusion_pass.fuse(with_weights()).save(tmp_path / "model.onnx")
+    assert listing(tmp_path) == ["model.onnx", "model.onnx.data"]
+    assert_whole(tmp_path / "model.onnx")
+
+
+MEASURED = """
+import re, sys, fusion_pass
+fusion_pass.fuse(sys.argv[1], verify=False).save(sys.argv[2])
+print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
+"""
+
+
+@pytest.mark.skipif(not Path("/proc/self/status").exists(), reason="reads Linux's /proc")
+def test_over_2_gb_of_weights_are_copied_without_being_held(tmp_path):
+    rows = 2_200_000_000 // (4 * D)
+    net = Net()
+    table = net.graph.initializer.add(
+        name="table", dims=[rows, D], data_type=onnx.TensorProto.FLOAT
+    )
+    table.data_location = onnx.TensorProto.EXTERNAL
+    table.external_data.add(key="location", value="table.bin")
+    y = net.Add(net.attention(*qkv(net)), net.Gather("table", net.input("row", [], np.int64)))
+    (tmp_path / "model.onnx").write_bytes(net.model(y).SerializeToString())
+    with (tmp_path / "table.bin").open("wb") as file:
+        file.seek((rows - 1) * 4 * D)
+        file.write(np.full(D, 5, np.float32).tobytes())
+    target = tmp_path / "elsewhere" / "fused.onnx"
+    try:
+        command = [sys.executable, "-c", MEASURED, tmp_path / "model.onnx", target]
+        peak = 1024 * int(subprocess.run(command, capture_output=True, check=True).stdout)
+        assert peak < rows * 4 * D // 4
+        feed = qkv_feed() | {"row": np.array(rows - 1)}
+        assert_close(run(target, feed), run(tmp_path / "model.onnx", feed))
+    finally:
+        target.with_name("fused.onnx.data").unlink(missing_ok=True)

@@ -1,0 +1,137 @@
+import itertools
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from fusion_pass import reference
+from fusion_pass.attention import Action, Attention, Operand, Term
+from fusion_pass.precision import BOUNDS
+from models.net import MIN
+from tests.kernels.harness import BF16, assert_matches_reference, forced, run_poisoned
+from tests.support import normal, qkv_feed
+
+
+def attention(feed, *terms, **fields):
+    return Attention(*(Operand(feed[name]) for name in "qkv"), terms=terms, **fields)
+
+
+@pytest.mark.parametrize("size", [1, 40, 72, 80, 256, 512])
+@pytest.mark.parametrize("queries", [1, 37])
+def test_any_head_size_runs_with_a_value_size_of_its_own(isa, size, queries):
+    feed = qkv_feed(queries=queries, keys=50, size=size) | {"v": normal(2, 4, 50, size + 3)}
+    assert_matches_reference(attention(feed, scale=size**-0.5), isa)
+
+
+@pytest.mark.parametrize("empty", ["batch", "queries", "keys"])
+def test_empty_tensors_run(isa, empty):
+    feed = qkv_feed(**{empty: 0})
+    mask = np.ones((len(feed["k"]), 1, 1, feed["k"].shape[2]), bool)
+    assert not assert_matches_reference(
+        attention(feed, Term(mask=mask, right=0, fill=MIN)), isa
+    ).any()
+
+
+@pytest.mark.parametrize("threads", [1, 2, 64])
+@pytest.mark.parametrize("visible", [0, 1024])
+@pytest.mark.parametrize("fill", [-np.inf, MIN, -10000.0])
+def test_a_lone_visible_key_gives_its_value_however_keys_are_split(isa, threads, visible, fill):
+    feed = qkv_feed(batch=1, heads=1, kv_heads=1, queries=1, keys=1025, size=256)
+    term = Term(mask=np.arange(1025) == visible, fill=fill)
+    got = assert_matches_reference(attention(feed, term, scale=0.06), isa, threads)
+    np.testing.assert_array_equal(got[0, 0, 0], feed["v"][0, 0, visible])
+
+
+@pytest.mark.parametrize("queries", [1, 40])
+def test_a_masked_key_whose_score_outweighs_its_fill_is_not_skipped(isa, queries):
+    feed = qkv_feed(batch=1, queries=queries, keys=600)
+    feed["q"] = np.abs(feed["q"]) + 1
+    feed["k"][:, :, 590] = 5000
+    got = assert_matches_reference(
+        attention(feed, Term(mask=np.arange(600) < 20, fill=-10000.0)), isa
+    )
+    np.testing.assert_allclose(got[0, :, 0], feed["v"][0, :, 590], atol=1e-6)
+
+
+def test_hidden_tiles_are_never_read(isa):
+    feed = qkv_feed(queries=40, keys=600)
+    term = Term(bias=np.where(np.arange(600) < 100, 0, MIN).astype(np.float32))
+    want = reference.attend(attention(feed, term))
+    feed["k"][:, :, 100:] = feed["v"][:, :, 100:] = np.nan
+    with forced(isa):
+        np.testing.assert_allclose(run_poisoned(attention(feed, term), want.shape), want, atol=1e-5)
+
+
+@pytest.mark.parametrize("precision", BOUNDS)
+@pytest.mark.parametrize("queries", [1, 40])
+def test_nan_in_a_visible_key_spreads_unless_the_source_guards_against_it(isa, precision, queries):
+    feed = qkv_feed(queries=queries, keys=300)
+    feed["k"][0, 1, 17, 3] = np.nan
+    with forced(isa):
+        bare, guarded = (
+            run_poisoned(attention(feed, nan_guard=guard, precision=precision), feed["q"].shape)
+            for guard in (False, True)
+        )
+    assert np.isnan(bare[0, 1]).all() and np.isfinite(bare[1]).all()
+    np.testing.assert_array_equal(guarded, np.nan_to_num(bare))
+
+
+@pytest.mark.parametrize("dtype", [np.dtype(np.float16), BF16])
+def test_every_finite_16_bit_value_passes_through_unchanged(isa, dtype):
+    values = np.arange(2**16, dtype=np.uint16).view(dtype)
+    with np.errstate(invalid="ignore"):
+        size = np.abs(values.astype(np.float32))
+        values = np.where(np.isfinite(size) & (size > 1e-37), values, values[0]).reshape(
+            1, 512, 1, 128
+        )
+    zeros = np.zeros_like(values)
+    with forced(isa):
+        got = run_poisoned(attention({"q": zeros, "k": zeros, "v": values}), values.shape)
+    np.testing.assert_array_equal(got.view(np.uint16), values.view(np.uint16))
+
+
+def test_extreme_offsets_do_not_overflow(isa):
+    feed = qkv_feed()
+    offset = np.array([np.iinfo(np.int64).max, np.iinfo(np.int64).min]).reshape(2, 1, 1, 1)
+    term = Term(offset=offset, right=0, action=Action.REPLACE, fill=-np.inf)
+    with forced(isa):
+        got = run_poisoned(attention(feed, term), feed["q"].shape)
+    np.testing.assert_allclose(got[0], reference.attend(attention(feed))[0], atol=1e-5)
+    assert not got[1].any()
+
+
+def test_alibi_over_4096_keys_in_bf16(isa):
+    feed = qkv_feed(batch=1, heads=6, kv_heads=6, queries=33, keys=4096, dtype=BF16)
+    slopes = (2.0 ** -np.arange(1, 7, dtype=np.float32)).reshape(6, 1, 1)
+    term = Term(slopes=slopes, right=0, from_end=True, fill=-np.inf)
+    assert_matches_reference(attention(feed, term, scale=0.35), isa)
+
+
+@pytest.mark.parametrize("precision", BOUNDS)
+def test_every_mode_with_every_valid_length_padding_side_and_causality(isa, precision):
+    length = 37
+    feed = qkv_feed(batch=4, queries=length, keys=length)
+    valid = np.arange(length) < np.array([0, 1, length - 1, length]).reshape(4, 1, 1, 1)
+    for mask, right, fill in itertools.product(
+        (valid, valid[..., ::-1]), (None, 0), (MIN, -np.inf)
+    ):
+        term = Term(mask=mask, right=right, fill=fill)
+        assert_matches_reference(attention(feed, term, scale=0.35, precision=precision), isa)
+
+
+def test_the_modes_really_differ_and_in_the_expected_order(isa):
+    base = attention(qkv_feed(queries=64, keys=64, size=32), scale=0.18)
+    want = reference.attend(base)
+    errors = [
+        np.abs(assert_matches_reference(replace(base, precision=mode), isa) - want).mean()
+        for mode in ("fp32", "fast", "fp16", "bf16")
+    ]
+    assert all(1.5 * finer < coarser for finer, coarser in itertools.pairwise(errors))
+
+
+def test_results_do_not_depend_on_which_thread_gets_which_task(isa):
+    case = attention(
+        qkv_feed(batch=1, heads=2, kv_heads=1, queries=3, keys=4000, size=64), scale=0.1
+    )
+    first, *others = (assert_matches_reference(case, isa, threads=16) for _ in range(5))
+    assert all(np.array_equal(first, other) for other in others)

@@ -1,0 +1,54 @@
+"""Runs the kernel tests again on a build with AddressSanitizer and UBSan.
+
+That build also has `emulated512`, so AVX-512's tile shapes and the bf16 pairs run on any CPU.
+"""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+BUILD = ROOT / "build" / "sanitized"
+
+
+def runtime_library(name):
+    command = [os.environ.get("CXX", "c++"), f"-print-file-name={name}"]
+    return Path(subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip())
+
+
+def test_the_kernels_make_no_stray_access_and_have_no_undefined_behaviour():
+    preload = [runtime_library("libasan.so"), runtime_library("libstdc++.so")]
+    if sys.platform != "linux" or not all(path.is_absolute() for path in preload):
+        pytest.skip("needs Linux, and GCC's AddressSanitizer")
+    options = [
+        "-DFUSION_PASS_SANITIZE=ON",
+        "-DFUSION_PASS_EMULATE_512=ON",
+        "-DCMAKE_CXX_FLAGS_RELEASE=-O1",
+    ]
+    subprocess.run(["cmake", "-S", ROOT, "-B", BUILD, *options], check=True)
+    subprocess.run(["cmake", "--build", BUILD, "--parallel", str(os.cpu_count())], check=True)
+    environment = os.environ | {
+        "FUSION_PASS_LIBRARY": str(BUILD / "libfusion_pass.so"),
+        "LD_PRELOAD": " ".join(map(str, preload)),
+        "ASAN_OPTIONS": "detect_leaks=0",  # Python and ONNX Runtime keep memory until exit
+    }
+    tests = [
+        Path(__file__).parent,
+        "--ignore",
+        __file__,
+        "--capture=sys",
+        "-x",
+        "-p",
+        "no:cacheprovider",
+    ]
+    done = subprocess.run(
+        [sys.executable, "-m", "pytest", "-q", *tests],
+        cwd=ROOT,
+        env=environment,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]

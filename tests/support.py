@@ -1,0 +1,108 @@
+"""What most tests share: running a model, and checking a fusion against its source."""
+
+from collections import Counter
+
+import numpy as np
+import onnx
+import onnxruntime
+
+import fusion_pass
+from fusion_pass.graph.onnx_load import graphs
+from models.net import Net
+
+B, H, SQ, SK, D = 2, 4, 5, 7, 8
+
+
+def run(model, feed, *, library=True, optimize=False):
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4
+    if library:
+        options.register_custom_ops_library(fusion_pass.library_path())
+    if not optimize:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model)
+    return onnxruntime.InferenceSession(source, options).run(None, feed)
+
+
+def nodes(model):
+    return [node for graph, _ in graphs(model.graph) for node in graph.node]
+
+
+def op_counts(model):
+    return Counter(node.op_type for node in nodes(model))
+
+
+def normal(*shape, seed=0, dtype=np.float32):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(dtype)
+
+
+def qkv(net, heads=H, kv_heads=H, size=D):
+    return (
+        net.input("q", ["batch", heads, "queries", size]),
+        net.input("k", ["batch", kv_heads, "keys", size]),
+        net.input("v", ["batch", kv_heads, "keys", size]),
+    )
+
+
+def qkv_feed(batch=B, heads=H, kv_heads=H, queries=SQ, keys=SK, size=D, dtype=np.float32):
+    return {
+        "q": normal(batch, heads, queries, size, seed=1, dtype=dtype),
+        "k": normal(batch, kv_heads, keys, size, seed=2, dtype=dtype),
+        "v": normal(batch, kv_heads, keys, size, seed=3, dtype=dtype),
+    }
+
+
+def plain_attention(opset=18):
+    net = Net(opset)
+    return net.model(net.attention(*qkv(net), lambda s: net.Mul(s, 0.3)))
+
+
+def assert_close(got, want, tolerance=2e-5):
+    """Wherever the source is finite."""
+    for ours, theirs in zip(got, want, strict=True):
+        assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
+        finite = np.isfinite(theirs)
+        scale = np.abs(theirs[finite]).max(initial=1)
+        np.testing.assert_allclose(ours[finite], theirs[finite], rtol=0, atol=tolerance * scale)
+
+
+def assert_same_outputs(source, fused, *feeds, tolerance=2e-5):
+    """On our kernel and on the op's function body, with and without the runtime's optimiser."""
+    for feed in feeds:
+        want = run(source, feed)
+        for library in (True, False):
+            for optimize in (True, False):
+                assert_close(run(fused, feed, library=library, optimize=optimize), want, tolerance)
+
+
+def assert_fuses(model, *feeds, sites=1, tolerance=2e-5, **options):
+    result = fusion_pass.fuse(model, **options)
+    counts = op_counts(result.model)
+    assert [site.reason for site in result.report.sites] == [None] * sites, str(result.report)
+    assert (counts["SDPA"], counts["Softmax"]) == (sites, 0), counts
+    assert_same_outputs(model, result.model, *feeds, tolerance=tolerance)
+    return result
+
+
+def assert_refused(model, reason):
+    result = fusion_pass.fuse(model)
+    (site,) = result.report.sites
+    assert not site.fused
+    assert reason in site.reason
+    assert result.model == model
+
+
+def description(result):
+    return result.report.sites[0].description
+
+
+def is_linear(model, feed, length):
+    """Whether no tensor that the model computes has two axes of this length."""
+    probe = onnx.ModelProto()
+    probe.CopyFrom(model)
+    known = {value.name for value in probe.graph.output}
+    for node in probe.graph.node:
+        probe.graph.output.extend(
+            onnx.ValueInfoProto(name=n) for n in node.output if n and n not in known
+        )
+    return all(tensor.shape.count(length) < 2 for tensor in run(probe, feed))
