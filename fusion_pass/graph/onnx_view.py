@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import onnx
@@ -147,7 +147,7 @@ class _Reader:
         if node.op_type != "Loop" and None in required:
             return False
         return all(
-            int(node.attributes[name].type) == rule.type.value
+            int(node.attributes[name].type) == int(cast(int, rule.type))
             if name in node.attributes
             else not rule.required
             for name, rule in schema.attributes.items()

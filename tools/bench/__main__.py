@@ -1,0 +1,112 @@
+"""Benchmarks fusion-pass beside its peers, and prints Markdown. docs/benchmarks.md has the method."""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+from statistics import geometric_mean
+
+from fusion_pass.precision import BOUNDS
+from fusion_pass.runtime.library import instruction_set
+from tools.bench.kernels import RowResult, time_row
+from tools.bench.rows import ROWS
+from tools.bench.tables import milliseconds, print_table
+
+
+def _time_rows(arguments: argparse.Namespace, modes: list[str]) -> list[RowResult]:
+    rows = [row for row in ROWS if not arguments.only or row.name in arguments.only]
+    return [time_row(row, modes, arguments.threads, arguments.rounds, peers=True) for row in rows]
+
+
+def kernels(arguments: argparse.Namespace) -> None:
+    """one attention of each kind, against every peer"""
+    results = _time_rows(arguments, ["fp32"])
+    names = list(dict.fromkeys(name for result in results for name in result.seconds))
+
+    def cells(result: RowResult) -> list[str]:
+        row = result.row
+        share = row.flops / result.seconds["ours fp32"] / result.peak
+        dense = not (row.padded or row.causal) and row.queries > 1
+        return [
+            row.name,
+            f"{row.batch}, {row.heads}, {row.kv_heads}, {row.queries}, {row.keys}, {row.size}",
+            *(milliseconds(result.seconds.get(name)) for name in names),
+            f"{result.ratio('ours fp32'):.2f}×",
+            f"{share:.0%} of {result.peak / 1e9:.0f}" if dense else "",
+        ]
+
+    headings = [
+        "Row",
+        "B, H, KV heads, Sq, Sk, D",
+        *names,
+        "Best peer ÷ ours",
+        "Of the peak, GFLOP/s",
+    ]
+    print_table(headings, map(cells, results))
+    print(f"Geometric mean: {geometric_mean(r.ratio('ours fp32') for r in results):.2f}×")
+    for result in results:
+        print(
+            f"{result.row.name}: "
+            + "; ".join(f"{n} ({form})" for n, form in result.forms.items() if form)
+        )
+    if arguments.chart:
+        from tools.bench.chart import draw
+
+        title = f"One attention, float32, {arguments.threads} threads, {instruction_set().upper()}"
+        draw(results, title, arguments.chart)
+
+
+def precision(arguments: argparse.Namespace) -> None:
+    """each mode's speed, its error against float64, and its effect on real models"""
+    from tools.bench.accuracy import Accuracy
+
+    results, accuracy = _time_rows(arguments, list(BOUNDS)), Accuracy()
+
+    def cells(name: str) -> list[str]:
+        ratios = [result.ratio(name) for result in results]
+        speed = [f"{geometric_mean(ratios):.2f}×", f"{min(ratios):.2f}×"]
+        error = f"{max(result.errors[name] for result in results):.0e}"
+        mode = name.removeprefix("ours ")
+        return [mode, *speed, error, *(accuracy.cells(mode) if mode in BOUNDS else ["-"] * 3)]
+
+    names = [
+        n
+        for n in results[0].seconds
+        if ("ours" in n or "bf16" in n) and all(n in r.seconds for r in results)
+    ]
+    headings = ["Mode", "Speed, geometric mean", "Speed, worst row", "Error against float64"]
+    headings += ["MiniLM embedding", "distilgpt2 logits", "Same next token"]
+    print_table(headings, map(cells, names))
+
+
+def models(arguments: argparse.Namespace) -> None:
+    """whole published models, with their peak memory"""
+    from tools.bench import whole
+
+    whole.report(arguments.threads, arguments.rounds, arguments.only)
+
+
+def scaling(arguments: argparse.Namespace) -> None:
+    """memory for long sequences and large weights, and time for many layers"""
+    from tools.bench import scaling
+
+    scaling.report(arguments.threads)
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (kernels, precision, models, scaling)}
+    parser = argparse.ArgumentParser("python -m tools.bench", description=__doc__)
+    parser.add_argument(
+        "part", choices=parts, help="; ".join(f"{n}: {p.__doc__}" for n, p in parts.items())
+    )
+    parser.add_argument("only", nargs="*", help="the rows or models to run; the default is all")
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=9, help="turns that each entrant gets")
+    parser.add_argument("--chart", type=Path, help="for kernels: also draw this .svg or .png")
+    arguments = parser.parse_args()
+    print(f"Kernel: {instruction_set()}. Threads: {arguments.threads}. Times are in ms.\n")
+    parts[arguments.part](arguments)
+
+
+if __name__ == "__main__":
+    main()

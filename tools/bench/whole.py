@@ -1,0 +1,147 @@
+"""Whole models: the original, ours, ONNX Runtime's transformer optimiser, and OpenVINO."""
+
+from __future__ import annotations
+
+import logging
+import statistics
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+import fusion_pass
+from fusion_pass.verify.compare import difference
+from tools import published
+from tools.bench.entrants import session_options
+from tools.bench.kernels import burst
+from tools.bench.memory import peak_megabytes
+from tools.bench.tables import milliseconds, print_table
+
+Feed = dict[str, np.ndarray]
+ENTRANTS = ("Original", "Fused", "ORT optimiser", "OpenVINO")
+_rng = np.random.default_rng(0)
+
+
+@dataclass(frozen=True)
+class Subject:
+    name: str
+    path: Callable[[], Path]
+    optimiser: tuple[str, int, int]  # the model type, heads and width that ORT's optimiser asks for
+    feeds: dict[str, Feed]
+    tolerance: float = 1e-3
+
+
+def sentences(batch: int, length: int) -> Feed:
+    """The lengths run evenly from all of `length` to an eighth of it."""
+    real = np.arange(length) < np.linspace(length, length / 8, batch).round()[:, None]
+    ids = _rng.integers(1000, 30000, real.shape) * real
+    return {"input_ids": ids, "attention_mask": real.astype(np.int64), "token_type_ids": 0 * ids}
+
+
+def prompt(new: int, past: int) -> Feed:
+    feed = {
+        "input_ids": _rng.integers(0, 50000, (1, new)),
+        "attention_mask": np.ones((1, past + new), np.int64),
+        "position_ids": np.arange(past, past + new)[None],
+    }
+    names = (f"past_key_values.{layer}.{part}" for layer in range(6) for part in ("key", "value"))
+    return feed | {name: _rng.standard_normal((1, 12, past, 64), np.float32) for name in names}
+
+
+def subjects() -> list[Subject]:
+    text = {"8 × 512, padded": sentences(8, 512), "1 × 16": sentences(1, 16)}
+    image = {"1 image": {"pixel_values": _rng.standard_normal((1, 3, 224, 224), np.float32)}}
+    audio = {"30 s": {"input_features": _rng.standard_normal((1, 80, 3000), np.float32) / 2}}
+    steps = {
+        "prefill 1,024": prompt(1024, 0),
+        "prefill 16": prompt(16, 0),
+        "decode after 1,000": prompt(1, 1000),
+    }
+    int8 = partial(published.minilm, "onnx/model_quantized.onnx")
+    return [
+        Subject("MiniLM", published.minilm, ("bert", 12, 384), text),
+        Subject("MiniLM int8", int8, ("bert", 12, 384), text, tolerance=0.5),
+        Subject(
+            "ViT-base",
+            lambda: published.export("vit-base-patch16-224") / "model.onnx",
+            ("vit", 12, 768),
+            image,
+        ),
+        Subject(
+            "Whisper-tiny encoder",
+            lambda: published.export("whisper-tiny") / "encoder_model.onnx",
+            ("bart", 6, 384),
+            audio,
+        ),
+        Subject(
+            "distilgpt2",
+            lambda: published.export("distilgpt2") / "model.onnx",
+            ("gpt2", 12, 768),
+            steps,
+        ),
+    ]
+
+
+def _files(subject: Subject, folder: Path) -> dict[str, Path]:
+    from onnxruntime.transformers.optimizer import optimize_model
+
+    logging.disable(logging.WARNING)
+    source, fused, optimised = subject.path(), folder / "fused.onnx", folder / "optimised.onnx"
+    fusion_pass.fuse(source).save(fused)
+    optimize_model(str(source), *subject.optimiser).save_model_to_file(str(optimised))
+    return dict(zip(ENTRANTS, (source, fused, optimised, source), strict=True))
+
+
+def _runner(entrant: str, path: Path, threads: int) -> Callable[[Feed], np.ndarray]:
+    if entrant == "OpenVINO":
+        import openvino
+
+        config = {
+            "INFERENCE_PRECISION_HINT": "f32",
+            "INFERENCE_NUM_THREADS": threads,
+            "ENABLE_CPU_PINNING": False,
+        }
+        request = openvino.Core().compile_model(path, "CPU", config).create_infer_request()
+        return lambda feed: request.infer(feed, share_inputs=True, share_outputs=True)[0]
+    session = fusion_pass.ort_session(path, options=session_options(threads))
+    return lambda feed: session.run(None, feed)[0]
+
+
+def _rows(subject: Subject, threads: int, rounds: int) -> Iterator[list[str]]:
+    with tempfile.TemporaryDirectory() as folder:
+        files = _files(subject, Path(folder))
+        runners = {name: _runner(name, path, threads) for name, path in files.items()}
+        for label, feed in subject.feeds.items():
+            want = runners["Original"](feed)
+            right = {
+                name: difference(run(feed), want) <= subject.tolerance
+                for name, run in runners.items()
+            }
+            assert right["Fused"]
+            times: dict[str, list[float]] = {name: [] for name in runners}
+            for _ in range(rounds):
+                for name, run in runners.items():
+                    times[name] += burst([partial(run, feed)])
+            seconds = {name: statistics.median(own) for name, own in times.items()}
+            cells = []
+            for name, path in files.items():
+                library = fusion_pass.library_path() if name == "Fused" else None
+                job = "openvino" if name == "OpenVINO" else "ort"
+                peak = peak_megabytes(job, path, feed=feed, threads=threads, library=library)
+                cells.append(
+                    f"{milliseconds(seconds[name])} ({peak:.0f}){' wrong' * (not right[name])}"
+                )
+            yield [
+                f"{subject.name}, {label}",
+                *cells,
+                f"{seconds['Original'] / seconds['Fused']:.2f}×",
+            ]
+
+
+def report(threads: int, rounds: int, only: list[str]) -> None:
+    chosen = [s for s in subjects() if not only or s.name in only]
+    rows = (row for subject in chosen for row in _rows(subject, threads, rounds))
+    print_table(["ms (peak MB)", *ENTRANTS, "Original ÷ fused"], rows)

@@ -1,0 +1,53 @@
+"""Checks our hand-written declarations of ONNX Runtime's C ABI against its real header.
+
+    python -m tools.check_ort_abi PATH/TO/onnxruntime_c_api.h
+
+The header comes with ONNX Runtime's release archives and conda-forge's onnxruntime-cpp.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+OURS = Path(__file__).parents[1] / "fusion_pass" / "kernels" / "ort" / "api.h"
+FIELDS = {
+    "name": "GetName",
+    "provider": "GetExecutionProviderType",
+    "input_type": "GetInputType",
+    "input_count": "GetInputTypeCount",
+    "output_type": "GetOutputType",
+    "output_count": "GetOutputTypeCount",
+    "destroy": "KernelDestroy",
+    "input_presence": "GetInputCharacteristic",
+    "output_presence": "GetOutputCharacteristic",
+    "input_memory": "GetInputMemoryType",
+    "create": "CreateKernelV2",
+    "compute": "KernelComputeV2",
+    "infer_shape": "InferOutputShapeFn",
+    "start_version": "GetStartVersion",
+    "end_version": "GetEndVersion",
+}
+
+
+def main() -> None:
+    (header,) = sys.argv[1:]
+    calls = re.findall(r"^constexpr Call<(\d+), .*> (\w+);", OURS.read_text(), re.MULTILINE)
+    claims = [f"offsetof(OrtApi, {name}) == {slot} * sizeof(void*)" for slot, name in calls]
+    claims += [
+        f"offsetof(OrtCustomOp, {theirs}) == offsetof(fusion_pass::ort::CustomOp, {ours})"
+        for ours, theirs in FIELDS.items()
+    ]
+    source = "".join(f"static_assert({claim});\n" for claim in claims)
+    command = [os.environ.get("CXX", "c++"), "-std=c++17", "-fsyntax-only", "-x", "c++", "-"]
+    subprocess.run(
+        [*command, "-include", header, "-include", OURS], input=source, text=True, check=True
+    )
+    print(f"All {len(claims)} slots and fields match.")
+
+
+if __name__ == "__main__":
+    main()

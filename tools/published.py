@@ -1,0 +1,38 @@
+"""Published models for the checks and benchmarks. They are downloaded or exported on first use.
+
+Exporting needs `optimum-cli` (pip install "optimum-onnx[onnxruntime]"), which may live in an
+environment of its own.
+"""
+
+from __future__ import annotations
+
+import subprocess
+from pathlib import Path
+
+from huggingface_hub import hf_hub_download
+
+EXPORTS = Path(__file__).parents[1] / "build" / "models"
+_TASKS = {
+    "distilbert/distilgpt2": "text-generation-with-past",
+    "google-t5/t5-small": "text2text-generation-with-past",
+    "google/vit-base-patch16-224": "image-classification",
+    "openai/whisper-tiny": "automatic-speech-recognition-with-past",
+}
+
+
+def minilm(file: str = "onnx/model.onnx") -> Path:
+    return Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", file))
+
+
+def piper() -> Path:
+    file = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+    return Path(hf_hub_download("rhasspy/piper-voices", file))
+
+
+def export(name: str) -> Path:
+    """The folder of a model's ONNX files, by the last part of its repository's name."""
+    (repository,) = (key for key in _TASKS if key.endswith(f"/{name}"))
+    if not any((EXPORTS / name).glob("*.onnx")):
+        command = ["optimum-cli", "export", "onnx", "-m", repository, "--task", _TASKS[repository]]
+        subprocess.run([*command, EXPORTS / name], check=True)
+    return EXPORTS / name
