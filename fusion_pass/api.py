@@ -9,8 +9,8 @@ from pathlib import Path
 import onnx
 
 from fusion_pass import pipeline
-from fusion_pass.errors import SaveError
-from fusion_pass.graph.onnx_load import ModelSource, copy, extent, external_tensors, inline
+from fusion_pass.errors import ModelError, SaveError
+from fusion_pass.graph.onnx_load import ModelSource, copy, external_tensors, inline, weight_files
 from fusion_pass.graph.onnx_save import save
 from fusion_pass.report import Report
 from fusion_pass.verify.given import Inputs
@@ -22,13 +22,14 @@ class Result:
     def __init__(self, proto: onnx.ModelProto, report: Report, source: ModelSource) -> None:
         self.report = report
         self._proto = proto
-        self._source = None if isinstance(source, onnx.ModelProto) else _place(Path(source))
-        self._source_weights = {extent(tensor).path for tensor in external_tensors(proto)}
+        self._source = None if isinstance(source, onnx.ModelProto) else _entry(source)
+        self._weights = {path: _version(path) for path in weight_files(proto)}
 
     @property
     def model(self) -> onnx.ModelProto:
         """The fused model. This reads any external weights into memory; `save` does not."""
-        if next(external_tensors(self._proto), None) is not None:
+        if weight_files(self._proto):
+            self._require_same_weights()
             proto = copy(self._proto)
             for tensor in list(external_tensors(proto)):
                 inline(tensor)
@@ -40,18 +41,25 @@ class Result:
 
         If this fails or is interrupted, the source and any older file at `path` are still whole.
         """
-        path = Path(path)
-        in_place = _place(path) == self._source
-        if _place(path) in self._source_weights:
-            raise SaveError(f"{path}: holds the source's weights; choose another name")
-        saved = save(self._proto, path, keep=() if in_place else self._source_weights)
-        if in_place and next(external_tensors(self._proto), None) is not None:
-            self._proto = saved  # the weights that it pointed at may be gone
+        if os.fspath(path).endswith(("/", os.sep)):
+            raise SaveError(f"{path}: is a folder; name the file to write")
+        self._require_same_weights()
+        save(self._proto, Path(path), share_weights=_entry(path) == self._source)
+
+    def _require_same_weights(self) -> None:
+        for path in weight_files(self._proto):
+            if _version(path) != self._weights[path]:
+                raise ModelError(f"{path}: the weights have changed since the model was fused")
 
 
-def _place(path: Path) -> Path:
-    """The directory entry that a path names, which may be a link."""
-    return path.parent.resolve() / path.name
+def _entry(path: str | os.PathLike[str]) -> tuple[str, str]:
+    """The folder and the name of a file, which may itself be a link."""
+    return os.path.realpath(Path(path).parent), Path(path).name
+
+
+def _version(path: Path) -> tuple[int, ...] | None:
+    status = path.stat() if path.exists() else None
+    return status and (status.st_ino, status.st_size, status.st_mtime_ns)
 
 
 def fuse(

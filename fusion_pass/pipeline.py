@@ -50,7 +50,7 @@ class Options:
                 f'the target "{self.target}" is not available; the only one is native'
             )
         precision.validate(self.softmax_precision)
-        if not 0 <= self.tolerance < math.inf:
+        if not isinstance(self.tolerance, int | float) or not 0 <= self.tolerance < math.inf:
             raise OptionError("the tolerance must be a number that is not negative")
 
 

@@ -34,6 +34,8 @@ BOUNDS = {
 
 
 def validate(request: Request) -> None:
+    if isinstance(request, Mapping) and not all(isinstance(site, str) for site in request):
+        raise OptionError("sites are chosen by name, so the keys of the precisions must be strings")
     for mode in request.values() if isinstance(request, Mapping) else [request]:
         if mode not in (*BOUNDS, AUTO):
             raise OptionError(

@@ -119,7 +119,7 @@ def _table(sites: list[SiteReport], *, done: bool) -> Table:
     table = Table(box=None, pad_edge=False, header_style="bold")
     measured = any(site.error is not None for site in sites)
     for heading in ["site", "attention"] + ["softmax"] * done + ["error", "top score"] * measured:
-        table.add_column(heading, overflow="fold")
+        table.add_column(heading, overflow="fold", no_wrap=heading not in ("site", "attention"))
     for site in sites:
         cells = [site.name, site.description or ""] + [site.precision or ""] * done
         if measured:

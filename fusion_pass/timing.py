@@ -8,6 +8,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+import numpy as np
+
 from fusion_pass.errors import ModelError
 from fusion_pass.graph.onnx_convert import to_ir
 from fusion_pass.graph.onnx_load import ModelSource, load, name_of
@@ -67,7 +69,7 @@ def time_models(
             raise ModelError(f"{name_of(source)}: {error}") from error
     assert feed is not None
     seconds = medians([partial(run, feed) for run in runners], runs, progress)
-    shapes = [f"{name} {'×'.join(map(str, array.shape))}" for name, array in feed.items()]
+    shapes = [f"{name} {'×'.join(map(str, np.shape(array)))}" for name, array in feed.items()]
     shown = ", ".join(shapes[:4]) + ", ..." * (len(shapes) > 4)
     return Timing(seconds, difference(outputs[1], outputs[0]), shown, instruction_set())
 

@@ -13,12 +13,12 @@ from typer import Argument, Option
 
 from fusion_pass import pipeline
 from fusion_pass.api import Result
-from fusion_pass.cli.terminal import progress_bar, say, short_errors, show
+from fusion_pass.cli.terminal import is_standard_output, progress_bar, say, short_errors, show
 from fusion_pass.demo import demo_model
 from fusion_pass.errors import MissingRuntimeError, OptionError
-from fusion_pass.graph.onnx_load import ModelSource
+from fusion_pass.graph.onnx_load import ModelSource, load, weight_files
 from fusion_pass.graph.onnx_save import atomically
-from fusion_pass.report import render
+from fusion_pass.report import Report, render
 from fusion_pass.timing import time_models
 from fusion_pass.verify.pair import verify_pair
 from fusion_pass.verify.samples import Trial
@@ -43,7 +43,12 @@ Inputs = Annotated[
     ),
 ]
 ReportFile = Annotated[
-    Path | None, Option("--report", metavar="R.json", help="Also write the report as JSON.")
+    Path | None,
+    Option(
+        "--report",
+        metavar="R.json",
+        help="Also write the report as JSON; `-` prints it in place of the table.",
+    ),
 ]
 
 
@@ -71,7 +76,7 @@ def _root(
 def fuse(
     model: Model,
     output: Annotated[
-        Path, Option("--output", "-o", metavar="OUT", help="The file to write. It may be MODEL.")
+        str, Option("--output", "-o", metavar="OUT", help="The file to write. It may be MODEL.")
     ],
     target: Annotated[
         str | None,
@@ -108,16 +113,14 @@ def fuse(
     and on our kernel once the session registers `fusion_pass.library_path()`.
     """
     with short_errors():
-        _require_distinct(report, model, output, inputs)
+        _protect(report, model, output, inputs)
         precisions = _precisions(softmax_precision, site_precision or [])
         options = pipeline.Options(target, precisions, inputs, verify, tolerance)
         with progress_bar() as progress:
             result = Result(*pipeline.run(model, options, progress), model)
             progress("Saving", 0, 0)
             result.save(output)
-        show(render(result.report))
-        say(f"Wrote {output}")
-        _write(report, result.report.to_json())
+        _publish(result.report, report, wrote=output)
 
 
 @app.command()
@@ -127,12 +130,11 @@ def inspect(model: Model, report: ReportFile = None) -> None:
     This neither runs nor changes the model.
     """
     with short_errors():
-        _require_distinct(report, model)
+        _protect(report, model)
         with progress_bar() as progress:
             found = pipeline.analyse(model, progress).report
         found.verification.unchecked = "the model was only inspected"
-        show(render(found, done=False))
-        _write(report, found.to_json())
+        _publish(found, report)
 
 
 @app.command()
@@ -153,13 +155,15 @@ def bench(
     a: First,
     b: Second,
     inputs: Inputs = None,
-    batch: Annotated[int, Option(min=1, help="The batch size of generated inputs.")] = 1,
-    length: Annotated[int, Option(min=1, help="Their sequence length.")] = 256,
+    batch: Annotated[int, Option(min=1, max=2**31, help="The batch size of generated inputs.")] = 1,
+    length: Annotated[int, Option(min=1, max=2**31, help="Their sequence length.")] = 256,
     padded: Annotated[
         bool,
         Option("--padded", help="Pad them, to lengths from an eighth of --length to all of it."),
     ] = False,
-    threads: Annotated[int, Option(min=0, help="Threads for each model; 0 is one a core.")] = 0,
+    threads: Annotated[
+        int, Option(min=0, max=4096, help="Threads for each model; 0 is one a core.")
+    ] = 0,
     runs: Annotated[int, Option(min=1, help="Timed runs of each model.")] = 15,
 ) -> None:
     """Time two models in turn in ONNX Runtime, with all its optimisations on."""
@@ -206,21 +210,36 @@ def _precisions(default: str, choices: list[str]) -> dict[str, str]:
     return precisions
 
 
-def _require_distinct(report: Path | None, *others: Path | None) -> None:
-    if report and any(
-        other and os.path.realpath(other) == os.path.realpath(report) for other in others
-    ):
-        raise OptionError(f"{report}: the report needs a file of its own")
+def _protect(
+    report: Path | None, model: Path, output: str | None = None, inputs: Path | None = None
+) -> None:
+    """Refuses to write over a file that the command reads, or has just written."""
+    real = os.path.realpath
+    if output and inputs and real(output) == real(inputs):
+        raise OptionError(f"{output}: holds the inputs; choose another name")
+    if report:
+        taken = [model, inputs, output, output and f"{output}.data"]
+        taken += weight_files(load(model)) if os.path.exists(report) else []  # noqa: PTH110
+        if real(report) in {real(path) for path in taken if path}:
+            raise OptionError(f"{report}: the report needs a file of its own")
 
 
-def _write(path: Path | None, text: str) -> None:
+def _publish(report: Report, path: Path | None, *, wrote: str | None = None) -> None:
+    """The file comes first, so that a closed pipe cannot lose it."""
+    if path and is_standard_output(path):
+        sys.stdout.write(report.to_json())
+        return
     if path:
         with atomically(path) as file:
-            file.write(text.encode())
+            file.write(report.to_json().encode())
+    show(render(report, done=wrote is not None))
+    if wrote:
+        say(f"Wrote {wrote}")
 
 
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so temporary files are removed
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # or a closed pipe would exit as a mismatch does
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     app(prog_name="fusion-pass")

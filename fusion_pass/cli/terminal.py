@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 import typer
 from rich import progress as bars
 from rich.console import Console, RenderableType
 from rich.text import Text
 
-from fusion_pass.errors import FusionPassError, MismatchError
+from fusion_pass.errors import FusionPassError, MismatchError, brief
 from fusion_pass.progress import Progress
 from fusion_pass.report import plain
 
@@ -22,6 +24,13 @@ def show(parts: Iterable[RenderableType]) -> None:
     console = Console(width=None if sys.stdout.isatty() else 200)
     for part in parts:
         console.print(part, soft_wrap=isinstance(part, Text))
+
+
+def is_standard_output(path: Path) -> bool:
+    try:
+        return str(path) == "-" or os.path.samestat(path.stat(), os.fstat(sys.stdout.fileno()))
+    except OSError:
+        return False
 
 
 def say(text: str, style: str = "") -> None:
@@ -59,6 +68,8 @@ def short_errors() -> Iterator[None]:
         raise _exit(
             str(error), MISMATCH if isinstance(error, MismatchError) else BAD_INPUT
         ) from None
+    except OSError as error:  # such as a full disk behind standard output
+        raise _exit(brief(error), BAD_INPUT) from None
     except MemoryError:
         raise _exit("out of memory", BAD_INPUT) from None
     except KeyboardInterrupt:

@@ -33,6 +33,7 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = COMPARISONS | {
     "Ceil": np.ceil,
     "Div": _divide,
     "Floor": np.floor,
+    "Log": np.log,
     "Max": lambda *xs: reduce(np.maximum, xs),
     "Min": lambda *xs: reduce(np.minimum, xs),
     "Mul": np.multiply,
@@ -51,7 +52,8 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = COMPARISONS | {
 
 def result_type(op: str, operands: Sequence[DType | None]) -> DType | None:
     """For any op but Cast."""
-    return BOOL if op in COMPARISONS else operands[1 if op == "Where" else 0]
+    alike = operands[1:] if op == "Where" else operands[:1] if op == "Pow" else operands
+    return BOOL if op in COMPARISONS else next((x for x in alike if x is not None), None)
 
 
 def compute(op: str, operands: Sequence[Array], dtype: DType) -> Array:

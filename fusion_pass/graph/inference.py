@@ -54,8 +54,7 @@ def _control_flow(node: Node, fallback: Fallback) -> list[Inferred]:
     for body in node.subgraphs:
         body.facts = Facts(node.graph.facts)
         for index, value in enumerate(body.inputs):
-            initial = node.optional(index) if node.op == "Loop" and index > 1 else None
-            _record(body, value, _carried(value, initial))
+            _record(body, value, _body_input(node, index))
         _infer_nodes(body, fallback)
     if node.op == "Loop":
         carried = node.subgraphs[0].outputs[1 : len(node.inputs) - 1]
@@ -70,13 +69,19 @@ def _control_flow(node: Node, fallback: Fallback) -> list[Inferred]:
     return []
 
 
-def _carried(value: Value, initial: Value | None) -> Inferred:
-    """A loop's value may change its sizes at each iteration, unless they are declared fixed."""
-    if value.declared is not None:
-        return Inferred(value.dtype, [n if isinstance(n, int) else None for n in value.declared])
-    if initial is None or initial.shape is None:
-        return Inferred(value.dtype, None)
-    return Inferred(initial.dtype, [None] * len(initial.shape))
+def _body_input(node: Node, index: int) -> Inferred:
+    """A carried value may change its sizes at each iteration, whatever the body declares."""
+    given = node.optional(index)
+    if node.op == "Loop" and index < 2:
+        return Inferred(None, None)  # the counter and the condition
+    if node.op not in ("Loop", "Scan") or given is None or given.shape is None:
+        return Inferred(None, None)
+    scanned = index - (len(node.inputs) - node.attributes.get("num_scan_inputs", 0))
+    if scanned < 0:
+        return Inferred(given.dtype, [None] * len(given.shape))
+    axis = [*node.attributes.get("scan_input_axes", ()), *[0] * (scanned + 1)][scanned]
+    rank = len(given.shape)
+    return Inferred(given.dtype, [n for i, n in enumerate(given.shape) if i != axis % rank])
 
 
 def _outside(node: Node, value: Value | None) -> list[Size | None] | None:

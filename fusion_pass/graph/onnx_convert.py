@@ -28,7 +28,9 @@ def to_ir(proto: onnx.ModelProto, name: str) -> ir.Model:
             model = ir.from_proto(proto)
         if _inlined_size(model, model.graph, {}, 0) > MAX_INLINED_NODES:
             raise ValueError(f"its functions expand to over {MAX_INLINED_NODES:,} nodes")
-        InlinePass(lambda function: function.domain != DOMAIN)(model)
+        InlinePass(lambda function: function.domain != DOMAIN and _adopt_opsets(function, model))(
+            model
+        )
     except Exception as error:  # onnx-ir wraps whatever went wrong, in several layers
         cause: BaseException = error
         while cause.__cause__:
@@ -55,6 +57,28 @@ def to_proto(model: ir.Model, source: onnx.ModelProto) -> onnx.ModelProto:
     proto.graph.sparse_initializer.extend(source.graph.sparse_initializer)
     proto.training_info.extend(source.training_info)
     return proto
+
+
+def _adopt_opsets(function: ir.Function, model: ir.Model) -> bool:
+    """Moves a function to the model's opsets, if none of its ops changes its meaning thereby."""
+    for node in function.all_nodes():
+        versions = {owner.opset_imports.get(node.domain) for owner in (function, model)}
+        if (
+            len(versions) > 1
+            and None not in versions
+            and node.op_identifier() not in model.functions
+        ):
+            try:
+                schemas = [
+                    onnx.defs.get_schema(node.op_type, v or 0, node.domain) for v in versions
+                ]
+            except onnx.defs.SchemaError:
+                return False
+            if schemas[0].since_version != schemas[1].since_version:
+                return False
+    for domain in function.opset_imports.keys() & model.opset_imports.keys():
+        function.opset_imports[domain] = model.opset_imports[domain]
+    return True
 
 
 def _inlined_size(

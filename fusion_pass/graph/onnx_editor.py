@@ -76,7 +76,8 @@ class Editor:
 
     def _swap(self) -> None:
         for old, new in self._swaps:
-            if old.type is not None and (old.is_graph_output() or new.type is None):
+            is_interface = old.is_graph_output() and old.graph is self.model.graph
+            if old.type is not None and (is_interface or new.type is None):
                 new.type, new.shape = old.type, old.shape
             new.doc_string = old.doc_string
             new.metadata_props.update(old.metadata_props)
@@ -142,7 +143,8 @@ class Writer:
                 true = ir.tensor(np.ones(1, BOOL))
                 ones = build("ConstantOfShape", self.sizes([detail]), value=true)
                 label = "the_mask_must_be_as_long_as_the_keys"
-                return build("Reshape", ones, self.sizes(recipe.shape), label=label)
+                # Without the Abs, ONNX Runtime would turn the length into -1, which always fits.
+                return build("Reshape", ones, build("Abs", self.sizes(recipe.shape)), label=label)
             case "Reshape":
                 return self._reshape(inputs[0], recipe.inputs[0].shape, recipe.shape)
             case "Expand":

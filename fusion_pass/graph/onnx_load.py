@@ -127,6 +127,10 @@ def extent(tensor: onnx.TensorProto) -> Extent:
     return Extent(Path(fields["location"]), int(fields.get("offset", 0)), length)
 
 
+def weight_files(proto: onnx.ModelProto) -> set[Path]:
+    return {extent(tensor).path for tensor in external_tensors(proto)}
+
+
 def point_at(tensor: onnx.TensorProto, where: Extent) -> None:
     tensor.ClearField("raw_data")
     tensor.ClearField("external_data")

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 import secrets
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 from typing import BinaryIO
 
@@ -21,6 +22,7 @@ from fusion_pass.graph.onnx_load import (
     external_tensors,
     point_at,
     tensor_bytes,
+    weight_files,
 )
 
 _ALIGNMENT = 4096  # lets a runtime map the weights instead of reading them
@@ -42,7 +44,7 @@ def atomically(path: Path) -> Iterator[BinaryIO]:
     temporary = _unused_name(path)
     try:
         if path.exists() and not (path.is_file() or path.is_dir()):
-            with path.open("wb") as device:  # such as /dev/stdout, which must not be replaced
+            with path.open("wb") as device:  # such as /dev/null, which must not be replaced
                 yield device
             return
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -59,50 +61,55 @@ def atomically(path: Path) -> Iterator[BinaryIO]:
         _discard(temporary)
 
 
-def save(proto: onnx.ModelProto, path: Path, keep: Iterable[Path] = ()) -> onnx.ModelProto:
+def save(proto: onnx.ModelProto, path: Path, *, share_weights: bool = False) -> None:
     """Writes the model, with large weights in "NAME.data" beside it.
 
-    No file in `keep` is overwritten. Returns the model as it would load from `path`.
+    The files that its weights come from are never overwritten, since other models may share them.
+    With `share_weights`, the new model uses those files too, if they lie in its folder.
     """
-    if path.is_dir():
-        raise SaveError(f"{path}: is a folder; name the file to write")
+    try:
+        sources, folder = weight_files(proto), path.parent.resolve()
+        if path.is_dir():
+            raise SaveError(f"{path}: is a folder; name the file to write")
+        if path.resolve() in sources:
+            raise SaveError(f"{path}: holds the source's weights; choose another name")
+    except (OSError, RuntimeError) as error:  # the latter for a loop of links
+        raise SaveError(f"{path}: cannot write it: {brief(error)}") from error
     if fits_one_file(proto):
-        with atomically(path) as file:
-            file.write(proto.SerializeToString())
-        return proto
+        _write_model(proto, path)
+    elif share_weights and sources and all(source.is_relative_to(folder) for source in sources):
+        _write_model(_moved(copy(proto), lambda source: source.relative_to(folder)), path)
+    else:
+        names = (f"{path.name}{f'.{n}' if n else ''}.data" for n in count())
+        final = next(folder / name for name in names if (folder / name).resolve() not in sources)
+        _write_with_weights(copy(proto), path, final)
 
-    # An older model at `path` may rely on the final name. So the weights first get a name of their
-    # own, and the final one only after the new model is in place.
-    proto = copy(proto)
-    final = path.with_name(path.name + ".data")
-    weights = final if not os.path.lexists(final) else _unused_name(final, hidden=False)
+
+def _write_with_weights(proto: onnx.ModelProto, path: Path, final: Path) -> None:
+    """An older model at `path` may rely on the `final` name. So the weights first get a name of
+    their own, and the final one only after the new model is in place."""
+    weights = _unused_name(final, hidden=False) if os.path.lexists(final) else final
     older = _identity(path)
     try:
         with atomically(weights) as file:
             _write_weights(proto, file)
-        _write_model(proto, path, weights)
+        _write_model(_moved(proto, lambda _: Path(weights.name)), path)
     except BaseException:
         if _identity(path) == older:
             _discard(weights)
         raise
-    if weights != final and final.parent.resolve() / final.name not in set(keep):
-        weights = _rename_weights(proto, path, weights, final)
-    _point_all_at(proto, weights.resolve())
-    return proto
-
-
-def _rename_weights(proto: onnx.ModelProto, path: Path, weights: Path, final: Path) -> Path:
+    if weights == final:
+        return
     link = _unused_name(final)
     try:
         link.hardlink_to(weights)
         link.replace(final)
-        _write_model(proto, path, final)
+        _write_model(_moved(proto, lambda _: Path(final.name)), path)
     except (OSError, SaveError):
-        return weights  # the model is whole, under a less pretty name
+        return  # the model is whole, with a less pretty name for its weights
     finally:
         _discard(link)
     _discard(weights)
-    return final
 
 
 def _write_weights(proto: onnx.ModelProto, file: BinaryIO) -> None:
@@ -119,14 +126,14 @@ def _write_weights(proto: onnx.ModelProto, file: BinaryIO) -> None:
         point_at(tensor, Extent(Path(), offset, file.tell() - offset))
 
 
-def _point_all_at(proto: onnx.ModelProto, weights: Path) -> None:
+def _moved(proto: onnx.ModelProto, move: Callable[[Path], Path]) -> onnx.ModelProto:
     for tensor in external_tensors(proto):
         where = extent(tensor)
-        point_at(tensor, Extent(weights, where.offset, where.length))
+        point_at(tensor, Extent(move(where.path), where.offset, where.length))
+    return proto
 
 
-def _write_model(proto: onnx.ModelProto, path: Path, weights: Path) -> None:
-    _point_all_at(proto, Path(weights.name))
+def _write_model(proto: onnx.ModelProto, path: Path) -> None:
     with atomically(path) as file:
         file.write(proto.SerializeToString())
 

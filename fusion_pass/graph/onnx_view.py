@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from fusion_pass.graph.idioms import join_idioms
 from fusion_pass.graph.inference import infer
 from fusion_pass.graph.shape_rules import Inferred, small
 from fusion_pass.graph.sizes import Size
@@ -21,6 +22,7 @@ def read_view(model: ir.Model) -> Graph:
     reader = _Reader(model)
     graph = reader.graph(model.graph)
     infer(graph, reader.infer_with_schema)
+    join_idioms(graph)
     return graph
 
 

@@ -194,6 +194,16 @@ def arange(node: Node) -> Inferred:
     )
 
 
+@infers("NonZero")
+def non_zero(node: Node) -> Inferred:
+    """Before Range existed, arange(n) was exported as the indices of n ones."""
+    filled = node[0].producer
+    if not filled or filled.op != "ConstantOfShape" or not filled.attributes["value"].all():
+        raise Unknown
+    (count,) = _shape(node)
+    return Inferred(INT64, [1, count])
+
+
 @infers("Reshape")
 def reshape(node: Node) -> Inferred:
     facts, wanted = node.graph.facts, node.graph.elements(node[1])
@@ -346,7 +356,26 @@ def matrix_product(node: Node) -> Inferred:
             if label in sizes and label in found.summed and node.op != "Einsum":
                 facts.require_equal(sizes[label], size)
             sizes[label] = facts.broadcast(sizes.get(label, 1), size)
-    return Inferred(node[0].dtype, [sizes[label] for label in found.result])
+    dtype = node[1].dtype if node[0].dtype is None else node[0].dtype
+    return Inferred(dtype, [sizes[label] for label in found.result])
+
+
+@infers(
+    *(
+        f"com.microsoft.{op}"
+        for op in ("DynamicQuantizeMatMul", "MatMulIntegerToFloat", "MatMulNBits")
+    )
+)
+def quantised_projection(node: Node) -> Inferred:
+    if node.op.endswith("NBits"):
+        return Inferred(node[0].dtype, [*_shape(node)[:-1], node.attributes["N"]])
+    _, columns = _shape(node, 1)
+    return Inferred(node[2].dtype, [*_shape(node)[:-1], columns])
+
+
+@infers("com.microsoft.QuantizeLinear", "com.microsoft.DequantizeLinear")
+def quantiser(node: Node) -> Inferred:
+    return Inferred(node[2 if node.op.endswith(".QuantizeLinear") else 1].dtype, node[0].shape)
 
 
 @infers("Conv")

@@ -38,18 +38,18 @@ def _cut(facts: Facts, size: Size, start: Size, end: Size, step: int) -> Cut:
         taken = range(size)[start:end:step]
         return Cut(taken.start, len(taken), step)
     first, last = _position(facts, size, start), _position(facts, size, end)
-    if first is None or last is None or step < 1:
+    if step < 1:
         return Cut(None, None, step)
     length = facts.minimum(facts.maximum(last - first, 0), facts.maximum(size - first, 0))
     return Cut(first, facts.quotient(length + (step - 1), step, exact=False), step)
 
 
-def _position(facts: Facts, size: Size, index: Size) -> Size | None:
+def _position(facts: Facts, size: Size, index: Size) -> Size:
     """An index counted from the front. It may lie past the end."""
     if isinstance(index, int) and abs(index) >= _FAR:
         return size if index > 0 else 0
     if facts.at_least(index, 0):
         return index
-    if size + index == 0 or facts.at_least(-1, index):
-        return facts.maximum(size + index, 0)
-    return None
+    surely = size + index == 0 or facts.at_least(-1, index)
+    from_end = 1 if surely else facts.minimum(facts.maximum(-index, 0), 1)
+    return facts.maximum(index + size * from_end, 0)

@@ -94,7 +94,7 @@ class _Body:
 
     def _operand(self, index: int) -> ir.Value:
         build, name = self._build, OPERANDS[index]
-        x = build.cast(self._inputs[name], FLOAT32)
+        x = self._inputs[name]
         heads, is_merged = self._merged(index)
         divisor = build("Add", heads, build("Sub", build.constant([1]), is_merged))
         kept = build.join(build.constant([0, 1]), build("Sub", build.constant([3]), is_merged))
@@ -107,14 +107,15 @@ class _Body:
         )
         # If `heads` is 0, the third axis stays as it is.
         x = self._reshape(x, build.pick(sizes, [0, 1]), heads, build.pick(sizes, [2]))
-        return self._refer("Transpose", x, perm=f"{name}_axes")
+        return self._refer("Transpose", build.cast(x, FLOAT32), perm=f"{name}_axes")
 
     def _repeat_heads(self, x: ir.Value, query: ir.Value) -> ir.Value:
         build = self._build
         shape, heads = build("Shape", x), build.pick(build("Shape", query), [1])
         group, ones = build("Div", heads, build.pick(shape, [1])), build.constant([1, 1])
         x = build("Tile", build.with_axes("Unsqueeze", x, [2]), build.join(ones, group, ones))
-        return self._reshape(x, build.pick(shape, [0]), heads, build.pick(shape, [2, 3]))
+        x = self._reshape(x, build.constant([0]), heads, build.constant([1, 0, 0]))
+        return build.with_axes("Squeeze", x, [2])
 
     def _stored(self, x: ir.Value) -> ir.Value:
         build = self._build

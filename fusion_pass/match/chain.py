@@ -14,6 +14,7 @@ MAX_SEARCH = 512  # nodes visited while looking for one site's first product
 MAX_CANDIDATES = 4
 
 _ROUNDING = frozenset({"QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"})
+_ROUNDING |= {f"com.microsoft.{op}" for op in _ROUNDING}
 _INTEGER_PRODUCTS = frozenset({"MatMulInteger", "QLinearMatMul"})
 _PASSING = RESHAPES | {"Cast", "CastLike", "Dropout", "Transpose"}
 
@@ -43,7 +44,8 @@ def paths_from_product(softmax: Node) -> list[tuple[Node, list[Step]]]:
     obstacle: Node | None = None
     for steps in queue:
         node = steps[0].source.producer
-        if node is None or node in seen or not is_float(steps[0].source.dtype):
+        dtype = steps[0].source.dtype
+        if node is None or node in seen or (dtype is not None and not is_float(dtype)):
             continue
         seen.add(node)
         if len(steps) > MAX_CHAIN or len(seen) > MAX_SEARCH:

@@ -18,10 +18,10 @@ from fusion_pass.graph.shape_rules import permutation
 from fusion_pass.graph.sizes import Shape, Size, product
 from fusion_pass.graph.slicing import cuts
 from fusion_pass.graph.view import (
+    BOOL,
     FLOAT32,
     HALVES,
     INT64,
-    Array,
     DType,
     Graph,
     Node,
@@ -30,9 +30,9 @@ from fusion_pass.graph.view import (
     normal_axis,
 )
 from fusion_pass.match.axes import RESHAPES, Axes, Axis, Piece, arrange, is_plain, regroup, span
-from fusion_pass.match.expressions import KEY, QUERY, Algebra, is_quadratic
+from fusion_pass.match.expressions import KEY, QUERY, Algebra, equals, is_quadratic
 from fusion_pass.match.linear import Linear, compare, edge, linear
-from fusion_pass.match.stored_masks import stored_band
+from fusion_pass.match.stored_masks import stored_band, stored_range, without_repeats
 
 ROLES = "bhij"
 MAX_DEPTH = 100  # nodes in a row; a deeper tensor is a leaf
@@ -45,6 +45,7 @@ class Index:
 
     pieces: Axis = ()
     start: Size = 0
+    picks: Recipe | None = None  # if set, the positions come from this tensor instead
 
     @property
     def role(self) -> int | None:
@@ -75,6 +76,7 @@ class MaskReader:
         self._known: dict[tuple[Value, Window], Recipe] = {}
         self._sources: dict[Recipe, tuple[Value, Window]] = {}
         self._depth = self._budget = 0
+        self._overreaching = False
 
     def over_scores(self, value: Value, axes: Axes) -> Recipe:
         """`value` as it broadcasts against scores that have these axes."""
@@ -102,7 +104,7 @@ class MaskReader:
         if own != 0 and self.graph.facts.at_least(1, own):
             return Index()
         # The two sizes are equal, or this one is 1; only the run will tell.
-        if index.start != 0 or (index.pieces and not is_plain(index.pieces)):
+        if index.start != 0 or index.picks or (index.pieces and not is_plain(index.pieces)):
             raise Unknown("a mask's size cannot be related to that of the scores")
         if not index.pieces:
             return index
@@ -119,20 +121,30 @@ class MaskReader:
             finally:
                 self._depth -= 1
             self._known[value, window] = found
-            self._sources.setdefault(found, (value, window))
+            if not self._overreaching and not any(index.picks for index in window):
+                self._sources.setdefault(found, (value, window))
         return self._known[value, window]
+
+    def read_beyond(self, value: Value, window: Window) -> Recipe:
+        """Reads through a window that reaches outside the tensor, so no stored element will do."""
+        before, self._overreaching = self._overreaching, True
+        try:
+            found = self.read(value, window)
+        finally:
+            self._overreaching = before
+        if any(part.op == "Slice" for part in found.walk()):
+            raise Unknown
+        return found
 
     def working_type(self, dtype: DType | None) -> DType:
         if dtype is None:
             raise Unknown("the type of a mask is unknown")
         return FLOAT32 if dtype in HALVES else dtype
 
-    def uniform(self, array: Array) -> Recipe | None:
-        same = array.size and (array == array.flat[0]).all()
-        return recipe.constant(array.flat[0], self.working_type(array.dtype)) if same else None
-
     def position(self, index: Index) -> Recipe:
         start = recipe.size(index.start)
+        if index.picks:
+            return self.algebra("Add", index.picks, start)
         if span(index.pieces) == 1:
             return start
         if index.role is None:
@@ -157,16 +169,14 @@ class MaskReader:
         return None
 
     def _stored(self, value: Value, window: Window) -> Recipe | None:
-        shape = self.graph.shape(value)
-        long = [index for index, size in zip(window, shape, strict=True) if size != 1]
-        if value.constant is None and len(long) > 2:
-            return None
         array = value.constant if value.load is None or value.constant is not None else value.load()
         assert array is not None
-        if same := self.uniform(array):
-            return same
-        if len(long) == 1 and array.dtype.kind == "i" and (np.diff(array.ravel()) == 1).all():
-            position = self.algebra("Add", self.position(long[0]), recipe.size(int(array.flat[0])))
+        array = without_repeats(array)
+        if array.size == 1:
+            return recipe.constant(array.flat[0], self.working_type(array.dtype))
+        long = [index for index, size in zip(window, array.shape, strict=True) if size != 1]
+        if len(long) == 1 and (first := stored_range(array.ravel())) is not None:
+            position = self.algebra("Add", self.position(long[0]), recipe.size(first))
             return self.algebra.cast(position, array.dtype)
         if len(long) != 2 or not (band := stored_band(array.squeeze())):
             return None
@@ -189,6 +199,8 @@ class MaskReader:
         return self.algebra(op, *inputs)
 
     def _leaf(self, value: Value, window: Window) -> Recipe:
+        if any(index.picks for index in window):
+            raise Unknown
         x = recipe.existing(self.graph, value)
         for axis, index in enumerate(window):
             x = recipe.narrow(x, axis, index.start, span(index.pieces))
@@ -231,6 +243,45 @@ def counted(reader: MaskReader, node: Node, window: Window) -> Recipe:
     )
 
 
+@reads("NonZero")
+def indices_of_ones(reader: MaskReader, node: Node, window: Window) -> Recipe:
+    if reader.graph.shape(node.output) != (1, *reader.graph.shape(node[0])):
+        raise Unknown
+    return reader.position(window[1])  # every element counts, so each is at its own index
+
+
+@reads("CumSum")
+def counted_up(reader: MaskReader, node: Node, window: Window) -> Recipe:
+    """cumsum(ones)[k] == k + 1"""
+    (axis,), x = node.integers("axis", 1) or (), reader.read(node[0], window)
+    if not equals(x, 1) or node.attributes.get("reverse") or not _is_filled(node[0]):
+        raise Unknown
+    first = recipe.size(0 if node.attributes.get("exclusive") else 1)
+    return reader.algebra.cast(reader.algebra("Add", reader.position(window[axis]), first), x.dtype)
+
+
+def _is_filled(value: Value) -> bool:
+    """Whether all of a tensor is one number, outside the window too."""
+    node = value.producer
+    if node and node.op in RESHAPES | {"Cast", "Expand"} and value.number is None:
+        return _is_filled(node[0])
+    return value.number is not None or (node is not None and node.op == "ConstantOfShape")
+
+
+@reads("Gather")
+def picked(reader: MaskReader, node: Node, window: Window) -> Recipe:
+    """triangle[positions] is the triangle's rule at those positions."""
+    algebra, shape = reader.algebra, reader.graph.shape(node[0])
+    axis = normal_axis(node.attributes.get("axis", 0), len(shape))
+    end = axis + len(reader.graph.shape(node[1]))
+    if node[0].dtype != BOOL and product(shape[axis + 1 :]) == 1:
+        raise Unknown  # a table of single numbers, as for a relative position bias
+    given = algebra.cast(reader.read(node[1], window[axis:end]), INT64)
+    wrapped = algebra("Add", given, recipe.size(shape[axis]))
+    picks = algebra("Where", reader.apply("Less", given, recipe.size(0)), wrapped, given)
+    return reader.read(node[0], (*window[:axis], Index(picks=picks), *window[end:]))
+
+
 @reads("Transpose")
 def transposed(reader: MaskReader, node: Node, window: Window) -> Recipe:
     order = permutation(node)
@@ -244,6 +295,8 @@ def reshaped(reader: MaskReader, node: Node, window: Window) -> Recipe:
         kept = (index for index, size in zip(window, after, strict=True) if size != 1)
         return reader.read(node[0], tuple(Index() if n == 1 else next(kept) for n in before))
     axes = tuple(index.pieces for index in window)
+    if any(index.picks for index in window):
+        raise Unknown
     if tuple(map(span, axes)) != after or (regrouped := regroup(axes, before)) is None:
         raise Unknown
     if tuple(map(span, regrouped)) != before:
@@ -285,6 +338,8 @@ def joined(reader: MaskReader, node: Node, window: Window) -> Recipe:
     """concat(a, b)[j] == where(j < len(a), a[j], b[j - len(a)])"""
     axis = normal_axis(node.attributes["axis"], len(window))
     index, result = window[axis], None
+    if index.picks:
+        raise Unknown
     end = reader.graph.shape(node.output)[axis]
     for value in reversed(node.operands):
         shape = reader.graph.shape(value)
@@ -297,12 +352,9 @@ def joined(reader: MaskReader, node: Node, window: Window) -> Recipe:
             if facts.at_least(index.start, begin) and facts.at_least(end - 1, index.start):
                 return reader.read(value, moved)
         elif index.role == KEY and any(i.role == QUERY for i in window):
-            # Each part is read over all the keys, so none may need a stored element.
             if shape[axis] == 1:
                 moved = (*window[:axis], Index(), *window[axis + 1 :])
-            part = reader.read(value, moved)
-            if any(x.op == "Slice" for x in part.walk()):
-                raise Unknown
+            part = reader.read_beyond(value, moved)
             key = recipe.positions(KEY, span(index.pieces))
             inside = edge(reader.algebra, key, Linear((), end - 1 - index.start))
             result = part if result is None else reader.algebra("Where", inside, part, result)

@@ -32,6 +32,7 @@ from fusion_pass.match.linear import Linear, bound_of, linear
 from fusion_pass.match.masks import MaskReader
 
 MAX_EDGES = 8
+_LARGE = 16
 _FAR = 2**40  # a bound beyond every sequence
 
 
@@ -54,6 +55,12 @@ class Slopes:
     key: Recipe
     diagonal: Linear
     absolute: bool
+
+
+def _is_large(term: Term[Recipe]) -> bool:
+    """Added by itself, a large constant would round the scores away before it is cancelled."""
+    constant = term.bias.detail if term.bias and term.bias.op == "Constant" else 0
+    return bool(max(term.fill, constant) > _LARGE)
 
 
 class TermNamer:
@@ -90,7 +97,7 @@ class TermNamer:
             # A constant may be there to cancel the other part, and two dense parts gain nothing.
             if a.shape and b.shape:
                 parts = [self._named_sum(part, depth - 1) for part in (a, b)]
-                if any(parts):
+                if any(parts) and not any(map(_is_large, (t for p in parts for t in p or ()))):
                     dense = [
                         Term(bias=self._tensor(p))
                         for p, named in zip((a, b), parts, strict=True)
@@ -142,7 +149,8 @@ class TermNamer:
             return (bounds[b] - bounds[a]).is_natural(self._algebra)
 
         edges.sort(key=cmp_to_key(lambda a, b: below(b, a) - below(a, b)))
-        if not all(below(a, b) for a, b in pairwise(edges)):
+        ordered = all(below(a, b) for a, b in pairwise(edges))
+        if not ordered and not self._order_at_run_time(x, edges, bounds):
             return None
         # Region n holds the keys past the first n edges.
         regions: list[tuple[Recipe, Linear | None]] = []
@@ -151,7 +159,7 @@ class TermNamer:
             content = self._algebra.substitute(x, truths)
             first = bounds[edges[n - 1]].shifted(1) if n else None
             # Two edges that coincide have no key between them.
-            empty = 0 < n < len(edges) and below(edges[n], edges[n - 1])
+            empty = ordered and 0 < n < len(edges) and below(edges[n], edges[n - 1])
             if not empty and (not regions or regions[-1][0] is not content):
                 regions.append((content, first))
         keys = tuple(dict.fromkeys(edge.inputs[0] for edge in edges))
@@ -167,6 +175,24 @@ class TermNamer:
             ):
                 return Band(inside, fill, first, after.shifted(-1), keys)
         return None
+
+    def _order_at_run_time(
+        self, x: Recipe, edges: list[Recipe], bounds: dict[Recipe, Linear]
+    ) -> bool:
+        """Two edges that may swap places can give way to their minimum and their maximum, if the
+        keys between them fare the same in either order."""
+        if len(edges) != 2:
+            return False
+        algebra, (a, b) = self._algebra, edges
+        if algebra.substitute(x, {a: TRUE, b: FALSE}) is not algebra.substitute(
+            x, {a: FALSE, b: TRUE}
+        ):
+            return False
+        one, other = (bounds[edge].to_recipe(algebra) for edge in edges)
+        less = algebra("Less", one, other)
+        bounds[a] = Linear(((algebra("Where", less, one, other), 1),))
+        bounds[b] = Linear(((algebra("Where", less, other, one), 1),))
+        return True
 
     def _slopes(self, x: Recipe) -> Slopes | None:
         if not is_quadratic(x):
@@ -194,8 +220,13 @@ class TermNamer:
     ) -> Term[Recipe] | None:
         """Sets the term's diagonal, and its bounds about that."""
         keys = (*band.keys, slopes.key) if slopes else band.keys
-        for length in dict.fromkeys(key.shape[KEY] for key in keys):
-            if length != self._keys:  # the source may stretch one position over all the keys
+        lengths = list(dict.fromkeys(key.shape[KEY] for key in keys))
+        # The source may stretch a mask of one column over all the keys.
+        doubtful = [n for n in lengths if n != self._keys and not isinstance(n, int)]
+        if doubtful and len(lengths) == 1 and not slopes and not (band.first and band.last):
+            band = self._stretchable(band, lengths[0])
+        else:
+            for length in doubtful:
                 term = self._masked(term, recipe.all_true(length, self._keys))
         diagonal = slopes.diagonal if slopes else band.last or band.first
         if diagonal is None:
@@ -225,6 +256,24 @@ class TermNamer:
             slopes=slopes.slopes if slopes else None,
             absolute=bool(slopes and slopes.absolute),
         )
+
+    def _stretchable(self, band: Band, length: Size) -> Band:
+        """If `length` is 1, moves a band's one bound so that every key fares as key 0 does."""
+        algebra = self._algebra
+
+        def moved(bound: Linear | None, threshold: int) -> Linear | None:
+            if bound is None:
+                return None
+            own = bound.to_recipe(algebra)
+            far = algebra(
+                "Where",
+                algebra("Less", own, recipe.size(threshold)),
+                *map(recipe.size, (-_FAR, _FAR)),
+            )
+            lone = algebra("Less", recipe.size(length), recipe.size(2))
+            return Linear(((algebra("Where", lone, far, own), 1),))
+
+        return replace(band, first=moved(band.first, 1), last=moved(band.last, 0))
 
     def _masked(self, term: Term[Recipe], keep: Recipe) -> Term[Recipe]:
         mask = self._algebra("And", term.mask or TRUE, self._reader.reuse(keep))

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from fusion_pass.errors import MissingRuntimeError, ModelError, brief
+from fusion_pass.errors import MissingRuntimeError, ModelError, OptionError, brief
 from fusion_pass.graph.onnx_load import ModelSource, load, name_of
 from fusion_pass.graph.onnx_save import fits_one_file, save
 from fusion_pass.graph.view import HALVES, Array
@@ -142,10 +142,17 @@ def _session(source: str | bytes, options: Any, providers: Sequence[Any] | None)
     try:
         return create(source, options, providers or ["CPUExecutionProvider"], enable_fallback=False)
     except Exception as error:  # its exception types share no base
+        if setting := re.search(r"fusion_pass::SDPA: (.*FUSION_PASS_.*)", str(error)):
+            raise OptionError(setting[1]) from error
         raise _Rejected(f"ONNX Runtime cannot load it: {_cause(error)}") from error
 
 
 def _cause(error: Exception) -> str:
     """Without the error code, and the C++ file and function that ONNX Runtime puts first."""
     text = re.sub(r"^\[ONNXRuntimeError\] : \d+ : \w+ : ", "", str(error))
+    text = re.sub(
+        r"Non-zero status code returned while running (\w+) node. Name:('.*?') Status Message:",
+        r"\1 \2:",
+        text,
+    )
     return brief(Exception(re.sub(r"\S+\.(cc|h):\d+ .*?\)( const)? ", "", text, count=1)))

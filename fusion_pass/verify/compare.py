@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-_FILL = 1e30  # larger values are mask fills, which must not set the scale
+_FILL = -9000  # a lower value is likely a mask's fill, which must not set the scale
 
 
 def difference(got: Any, want: Any) -> float:
@@ -30,6 +30,14 @@ def difference(got: Any, want: Any) -> float:
         finite = np.isfinite(want)
         got, want = got[finite].astype(np.float64), want[finite]
         size = np.abs(want)
-        scale = size[size < _FILL].max(initial=0.0) or 1.0
+        scale = size[(want > _FILL) & (size < 1e30)].max(initial=0.0) or 1.0
         error = float((np.abs(got - want) / np.maximum(size, scale)).max(initial=0.0))
     return math.inf if math.isnan(error) else error
+
+
+def is_telling(want: Any) -> bool:
+    """Whether a result has any element that `difference` would compare."""
+    if isinstance(want, Mapping | list):
+        return any(map(is_telling, want.values() if isinstance(want, Mapping) else want))
+    array = np.asarray(want)
+    return bool(array.size if array.dtype.kind in "OUS" else np.isfinite(array).any())

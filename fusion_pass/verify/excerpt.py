@@ -91,10 +91,9 @@ class Excerpts:
             if item in seen or node in seen:
                 continue
             seen.add(item)
-            if value and value.load and node is None:
-                assert item.const_value is not None
+            if node is None and item.const_value is not None and (value is None or value.load):
                 graph.initializer.append(ir.serde.serialize_tensor(item.const_value))
-                graph.initializer[-1].name = value.name
+                graph.initializer[-1].name = item.name or ""
             elif value and (
                 node is None or value in operands or (value in self._costly and value not in own)
             ):

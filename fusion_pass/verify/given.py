@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from fusion_pass.errors import ModelError, brief
-from fusion_pass.graph.view import Array, Graph, Value, is_float
+from fusion_pass.graph.view import Graph, Value, is_float
 from fusion_pass.runtime.ort import Feed
 
 Inputs = str | os.PathLike[str] | Mapping[str, Any] | Sequence[Mapping[str, Any]]
@@ -63,7 +63,9 @@ def _read_archive(path: str, declared: Mapping[str, Value]) -> list[Mapping[str,
     return list(feeds.values())
 
 
-def _conform(data: Any, value: Value, where: str) -> Array:
+def _conform(data: Any, value: Value, where: str) -> Any:
+    if value.dtype is None:  # a sequence, a map or an optional, which the runtime will check
+        return data
     subject = f'{where}: "{value.name}"'
     try:
         array = np.asarray(data)
@@ -78,7 +80,7 @@ def _conform(data: Any, value: Value, where: str) -> Array:
         raise ModelError(
             f"{subject} has the shape {list(array.shape)}, but the model takes [{shown}]"
         )
-    if value.dtype is None or array.dtype == value.dtype or value.dtype == object:
+    if array.dtype == value.dtype or value.dtype == object:
         return array
     if array.dtype.kind in "biu" or is_float(array.dtype):
         with np.errstate(all="ignore"):

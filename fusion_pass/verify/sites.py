@@ -15,7 +15,7 @@ from fusion_pass.lower.native_op import with_precisions
 from fusion_pass.precision import BOUNDS
 from fusion_pass.runtime.ort import Feed, Runner
 from fusion_pass.verify import memory
-from fusion_pass.verify.compare import difference
+from fusion_pass.verify.compare import difference, is_telling
 from fusion_pass.verify.excerpt import Excerpt
 from fusion_pass.verify.samples import TRIALS, Sampler
 from fusion_pass.verify.variants import as_specified, widened, widened_feed
@@ -46,15 +46,20 @@ class SiteCheck:
         if self.captured:
             for tensors in captured:
                 self._add({name: tensors[name] for name in names})
-        else:
+        if not self._runs:
+            self.captured = False
             self._generate(sampler)
 
     def _add(self, feed: Feed) -> None:
         feed = widened_feed(feed)
-        self._runs.append((feed, self._source(feed)))
+        if is_telling(want := self._source(feed)):
+            self._runs.append((feed, want))
 
     def _generate(self, sampler: Sampler) -> None:
-        anchor, failure = self._excerpt.site.anchor, "its tensors are too large for this machine"
+        anchor, failure = (
+            self._excerpt.site.anchor,
+            "its tensors are too large for this machine, or hold no finite result",
+        )
         for trial in TRIALS:
             for sample in sampler.samples(trial, anchor.graph.facts):
                 try:

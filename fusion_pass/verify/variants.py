@@ -43,7 +43,10 @@ def widened(proto: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def widened_feed(feed: Feed) -> dict[str, Array]:
-    return {name: x.astype(np.float32) if x.dtype in HALVES else x for name, x in feed.items()}
+    return {
+        name: x.astype(np.float32) if getattr(x, "dtype", None) in HALVES else x
+        for name, x in feed.items()
+    }
 
 
 def has_halves(proto: onnx.ModelProto) -> bool:

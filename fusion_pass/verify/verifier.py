@@ -10,7 +10,7 @@ import onnx
 from fusion_pass.errors import MissingRuntimeError, ModelError
 from fusion_pass.graph.view import Graph
 from fusion_pass.lower.native_op import with_precisions
-from fusion_pass.precision import AUTO, FP16_MAX
+from fusion_pass.precision import AUTO, BOUNDS, FP16_MAX
 from fusion_pass.progress import Progress
 from fusion_pass.report import Report, SiteReport, Verification
 from fusion_pass.runtime.library import library_path
@@ -66,13 +66,19 @@ class Verifier:
                     entry.notes.append(
                         f"its scores reach {found.largest_score:.3g}, which overflows float16"
                     )
-        if whole:
-            self.progress("Running the fused model", 0, 0)
-            outputs = [excerpt.site.replacements[0][0] for excerpt, _ in self.sites]
-            report.verification = whole.compare(fused, outputs, modes.values())
-        else:
-            report.verification = Verification(unchecked)
+        report.verification = self._compare(whole, fused) if whole else Verification(unchecked)
         return fused
+
+    def _compare(self, baseline: Baseline, fused: onnx.ModelProto) -> Verification:
+        self.progress("Running the fused model", 0, 0)
+        outputs = [excerpt.site.replacements[0][0] for excerpt, _ in self.sites]
+        # In fp32 the nudge is one ulp. In another mode it is the error that the sites have shown.
+        lossy = [entry for _, entry in self.sites if entry.precision != "fp32"]
+        nudge = max((e.error or BOUNDS[_first_mode(e)].weights for e in lossy), default=0.0)
+        try:
+            return baseline.compare(fused, outputs, nudge)
+        except Uncheckable as reason:
+            return Verification(str(reason))
 
     def _captures(self) -> set[str]:
         """Only the main graph's tensors can be made outputs."""

@@ -12,11 +12,10 @@ import onnx
 from fusion_pass.errors import MismatchError, ModelError
 from fusion_pass.graph.onnx_save import weight_bytes
 from fusion_pass.graph.view import HALVES, Graph, Node, Unknown, Value
-from fusion_pass.precision import BOUNDS
 from fusion_pass.report import Verification
 from fusion_pass.runtime.ort import Feed, Runner
 from fusion_pass.verify import memory, variants
-from fusion_pass.verify.compare import difference
+from fusion_pass.verify.compare import difference, is_telling
 from fusion_pass.verify.samples import TRIALS, Sampler
 
 TOLERANCE = 1e-4  # a difference that needs no explaining, relative to an output's largest value
@@ -96,44 +95,56 @@ class Baseline:
             raise MismatchError(f"it fails where the source runs: {error}") from error
 
     def compare(
-        self, fused: onnx.ModelProto, outputs: Sequence[Value], modes: Iterable[str]
+        self, fused: onnx.ModelProto, tensors: Sequence[Value], nudge: float
     ) -> Verification:
-        """`outputs` are those of the source's sites, and `modes` the precisions in force."""
+        """Each output is judged by itself, since one may amplify rounding and another not.
+
+        `nudge` is the error that the source's `tensors` may have picked up, beyond one ulp.
+        """
         self.require_repeatable()
         got = self.run(fused)
-        want = [{name: tensors[name] for name in self._outputs} for tensors in self.tensors]
-        error = difference(got, want)
-        if error <= TOLERANCE:
-            return replace(self._summary, error=error)
-        ulps = [_ONE_ULP.get(value.dtype, 0) for value in outputs if value.dtype]
-        nudge = max([2**-23, *ulps, *(BOUNDS[mode].weights for mode in modes if mode != "fp32")])
-        truth = self._float32_results()
-        closer = truth is not None and difference(got, truth) < error
-        if closer:
-            error = difference(got, truth)
-            if error <= max(TOLERANCE, 16 * nudge):
-                return replace(self._summary, error=error, against_float32=True)
-        sensitivity = 0.0
-        run = Runner(variants.nudged(self._proto, outputs), library=self._library)
-        # A quantiser may hide the least nudge altogether, and yet be tipped by our rounding.
-        for size in (nudge, 8 * nudge, 64 * nudge) if nudge < 1e-5 else (nudge, 2 * nudge):
-            for _ in range(3):
-                moved = [
-                    run({**feed, variants.NUDGE: np.array(size, np.float32)}) for feed in self.feeds
-                ]
-                movement = difference(moved, want)
-                sensitivity = max(sensitivity, movement if np.isfinite(movement) else 0)
-            if error <= 4 * sensitivity:
-                return replace(
-                    self._summary, error=error, sensitivity=sensitivity, against_float32=closer
-                )
-        worst = max(
-            self._outputs,
-            key=lambda n: max(difference(g.get(n), w[n]) for g, w in zip(got, want, strict=True)),
-        )
+        if missing := [name for name in self._outputs if name not in got[0]]:
+            raise MismatchError(f'it lacks the output "{missing[0]}"')
+        ulp = max([2**-23, *(_ONE_ULP.get(value.dtype, 0) for value in tensors if value.dtype)])
+        errors, wide = self._errors(got, self.tensors), False
+        allowed, proto, feeds, want = TOLERANCE, self._proto, self.feeds, self.tensors
+        blank = not any(is_telling(run[name]) for run in want for name in self._outputs)
+        if (blank or max(errors.values()) > TOLERANCE) and (truth := self._float32_results()):
+            # A 16-bit source may itself be far from the truth, and we may be nearer.
+            allowed, wide_errors = max(TOLERANCE, 8 * ulp), self._errors(got, truth)
+            if wide := max(wide_errors.values()) < max(errors.values()) or blank:
+                errors, want, feeds = wide_errors, truth, list(map(variants.widened_feed, feeds))
+        summary = replace(self._summary, error=max(errors.values()), against_float32=wide)
+        if not any(is_telling(outputs[name]) for outputs in want for name in self._outputs):
+            raise Uncheckable("its outputs hold no finite value on these inputs")
+        doubtful = {name: error for name, error in errors.items() if error > allowed}
+        if not doubtful:
+            return summary
+
+        nudged = variants.nudged(proto, tensors)
+        run = Runner(variants.widened(nudged) if wide else nudged, library=self._library)
+        moved = dict.fromkeys(doubtful, 0.0)
+        for size in _nudges(max(ulp, nudge)):
+            results = [run({**feed, variants.NUDGE: np.array(size, np.float32)}) for feed in feeds]
+            for name, movement in self._errors(results, want).items():
+                if name in moved and np.isfinite(movement):
+                    moved[name] = max(moved[name], movement)
+            unexplained = [name for name, error in doubtful.items() if error > 4 * moved[name]]
+            if not unexplained:
+                return replace(summary, sensitivity=moved[max(doubtful, key=doubtful.__getitem__)])
+        name = unexplained[0]
+        if not np.isfinite(doubtful[name]):
+            raise MismatchError(f'the output "{name}" has another shape, or is not finite')
         raise MismatchError(
-            f'the output "{worst}" differs by {error:.1e}; rounding explains only {sensitivity:.1e}'
+            f'the output "{name}" differs by {doubtful[name]:.1e}; '
+            f"rounding explains only {moved[name]:.1e}"
         )
+
+    def _errors(self, got: Sequence[Feed], want: Sequence[Feed]) -> dict[str, float]:
+        return {
+            name: difference([run[name] for run in got], [run[name] for run in want])
+            for name in self._outputs
+        }
 
     def _float32_results(self) -> list[dict[str, Any]] | None:
         if not variants.has_halves(self._proto) or not memory.fits(2 * weight_bytes(self._proto)):
@@ -143,3 +154,9 @@ class Baseline:
             return [run(variants.widened_feed(feed)) for feed in self.feeds]
         except ModelError:
             return None
+
+
+def _nudges(least: float) -> list[float]:
+    """A quantiser may hide the least nudge altogether, and yet be tipped by our rounding."""
+    factors = (1, 8, 64) if least < 1e-5 else (1, 2)
+    return [least * factor for factor in factors for _ in range(4)]

@@ -14,7 +14,7 @@ from fusion_pass.cli import app
 from fusion_pass.lower import native
 from models import exported
 from models.net import Net
-from tests.files import BAD_FILES
+from tests.files import BAD_FILES, save_external
 from tests.support import op_counts, plain_attention, qkv, qkv_feed
 
 
@@ -141,9 +141,21 @@ def test_a_bad_file_gives_one_line_and_exits_with_2(folder, arguments, cause):
     assert not (folder / "out.onnx").exists()
 
 
-def test_the_report_may_not_overwrite_a_model():
-    done = command("fuse", "model.onnx", "-o", "fused.onnx", "--report", "./model.onnx")
+@pytest.mark.parametrize("taken", ["./heavy.onnx", "weights.bin", "fused.onnx", "fused.onnx.data"])
+def test_the_report_may_not_overwrite_a_model_or_its_weights(folder, taken):
+    save_external(folder / "heavy.onnx")
+    done = command("fuse", "heavy.onnx", "-o", "fused.onnx", "--report", taken)
     assert done.exit_code == 2 and "a file of its own" in done.stderr
+
+
+def test_the_report_can_go_to_standard_output_alone():
+    assert json.loads(command("inspect", "model.onnx", "--report", "-").stdout)["fused"] == 2
+
+
+def test_a_bad_setting_is_bad_input_and_no_mismatch(monkeypatch):
+    monkeypatch.setenv("FUSION_PASS_ISA", "mmx")
+    done = command("fuse", "model.onnx", "-o", "fused.onnx")
+    assert done.exit_code == 2 and "FUSION_PASS_ISA must be one of" in done.stderr
 
 
 def test_names_from_a_model_stay_text():

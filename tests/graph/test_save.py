@@ -36,19 +36,22 @@ def test_awkward_paths_and_a_folder_that_is_not_there_yet(tmp_path):
 @pytest.mark.parametrize("weights", ["model.onnx.data", "other.bin"])
 def test_the_output_may_be_the_input(tmp_path, weights):
     path = save_external(tmp_path / "model.onnx", weights)
-    result = fusion_pass.fuse(path)
+    result, backup = fusion_pass.fuse(path), path.read_bytes()
     result.save(path)
-    assert listing(tmp_path) == sorted({"model.onnx", "model.onnx.data", weights})
+    assert listing(tmp_path) == ["model.onnx", weights]
     assert op_counts(onnx.load(path))["SDPA"] == 1
     result.save(tmp_path / "again.onnx")
-    for model in (path, tmp_path / "again.onnx", result.model):
+    (tmp_path / "backup.onnx").write_bytes(backup)
+    for model in (path, tmp_path / "again.onnx", tmp_path / "backup.onnx", result.model):
         assert_whole(model)
 
 
 def test_the_sources_weights_are_never_overwritten_for_another_output(tmp_path):
     source = save_external(tmp_path / "model.onnx", "fused.onnx.data")
     result, before = fusion_pass.fuse(source), (tmp_path / "fused.onnx.data").stat().st_ino
-    result.save(tmp_path / "fused.onnx")
+    for _ in range(2):
+        result.save(tmp_path / "fused.onnx")
+    assert listing(tmp_path) == ["fused.onnx", "fused.onnx.1.data", "fused.onnx.data", "model.onnx"]
     with pytest.raises(fusion_pass.SaveError, match="source's weights"):
         result.save(tmp_path / "fused.onnx.data")
     assert (tmp_path / "fused.onnx.data").stat().st_ino == before
@@ -92,9 +95,20 @@ def test_a_failure_at_any_step_leaves_a_whole_model(tmp_path, monkeypatch, failu
         assert_whole(path)
 
 
-def test_a_folder_is_no_output(tmp_path):
-    with pytest.raises(fusion_pass.SaveError, match="is a folder"):
-        fusion_pass.fuse(plain_attention()).save(tmp_path)
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("", "is a folder"), ("/new/", "is a folder"), ("/" + "x" * 300, "cannot write")],
+)
+def test_a_path_that_cannot_be_a_file_is_refused(tmp_path, name, message):
+    with pytest.raises(fusion_pass.SaveError, match=message):
+        fusion_pass.fuse(plain_attention()).save(f"{tmp_path}{name}")
+
+
+def test_weights_that_have_changed_since_fusing_are_not_saved(tmp_path):
+    result = fusion_pass.fuse(save_external(tmp_path / "model.onnx"))
+    (tmp_path / "weights.bin").write_bytes(bytes(20000))
+    with pytest.raises(fusion_pass.ModelError, match="have changed"):
+        result.save(tmp_path / "fused.onnx")
 
 
 def test_a_proto_too_large_for_one_file_gets_a_weights_file(tmp_path, monkeypatch):

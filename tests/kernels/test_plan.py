@@ -14,6 +14,8 @@ FIELDS = (
     "key_splits",
     "tasks",
     "workers",
+    "uncut_tasks",
+    "cuts",
 )
 KB = 1024
 

@@ -3,8 +3,9 @@ import onnx
 import pytest
 from onnx import helper
 
+import fusion_pass
 from models.net import MIN, Net
-from tests.support import D, H, assert_fuses, description, qkv, qkv_feed
+from tests.support import D, H, assert_fuses, assert_same_outputs, description, qkv, qkv_feed
 
 
 def outer_mask(net):
@@ -58,7 +59,7 @@ def test_each_call_of_a_local_function_is_fused_with_its_own_attributes():
         name="value_float", ref_attr_name="scale", type=onnx.AttributeProto.FLOAT
     )
     y = body.attention("a", "b", "c", lambda s: body.Add(body.Mul(s, scale), "d"))
-    opsets = [helper.make_opsetid("", net.opset)]
+    opsets = [helper.make_opsetid("", net.opset - 1)]
     net.functions.append(
         helper.make_function(
             "local", "Attend", list("abcd"), [y], body.graph.node, opsets, ["scale"]
@@ -70,3 +71,27 @@ def test_each_call_of_a_local_function_is_fused_with_its_own_attributes():
         net.model(net.Attend(first, k, v, mask, domain="local", scale=0.9)), qkv_feed(), sites=2
     )
     assert "causal" in description(result)
+
+
+def test_a_loop_whose_keys_outgrow_their_declared_shape():
+    net = Net()
+    q, k, _ = qkv(net)
+    body = net.body()
+    body.input("step", [], np.int64)
+    going, cache = body.Identity(body.input("going", [], bool)), body.input("cache", [2, H, 7, D])
+    keep = body.Less(body.distance(q, cache), 1)
+    y = body.attention(q, cache, cache, lambda s: body.Where(keep, s, MIN))
+    graph = body.finish(going, body.Concat(cache, y, axis=2))
+    graph.output[0].type.tensor_type.elem_type = onnx.TensorProto.BOOL
+    model = net.model(net.Loop(3, True, k, body=typed(graph)))
+    model.graph.input[1].type.tensor_type.ClearField("shape")
+    assert_same_outputs(model, fusion_pass.fuse(model).model, qkv_feed())
+
+
+def test_a_scan_body_is_fused():
+    net = Net()
+    q, k, v = qkv(net)
+    body = net.body()
+    y = body.attention(body.input("one", None), k, v)
+    model = net.model(net.Scan(net.unsqueeze(q, 0), body=typed(body.finish(y)), num_scan_inputs=1))
+    assert_fuses(model, qkv_feed())

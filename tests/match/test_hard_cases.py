@@ -354,6 +354,18 @@ def test_any_head_size_and_an_empty_batch_run(size):
     assert op_counts(result.model) == {"SDPA": 1}
 
 
+def test_no_keys_give_zeros():
+    assert_fuses(plain_attention(), qkv_feed(keys=0))
+
+
+def test_projections_by_onnx_runtimes_quantised_ops_need_no_declared_shapes():
+    net = Net()
+    weights = np.random.default_rng(0).integers(-9, 9, (3, D, D), np.int8)
+    x = net.input("x", ["batch", H, "length", D])
+    operands = (net.DynamicQuantizeMatMul(x, w, 0.05, domain="com.microsoft") for w in weights)
+    assert_fuses(net.model(net.attention(*operands)), {"x": normal(B, H, SK, D)})
+
+
 def test_one_session_serves_keys_that_grow_from_1_to_200():
     model = plain_attention()
     source, fused = (fusion_pass.ort_session(m) for m in (model, fusion_pass.fuse(model).model))

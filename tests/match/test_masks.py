@@ -1,7 +1,6 @@
 import numpy as np
 import pytest
 
-import fusion_pass
 from models.net import MIN, Net
 from tests.support import (
     H,
@@ -61,7 +60,34 @@ def stored(net, table):
     return net.Slice(table, [0, 0], square(net), [0, 1])
 
 
+def counting(net, axis):
+    return net.CumSum(net.Expand(1, square(net)), axis)
+
+
+def static_cache(net):
+    future = net.cast(net.Greater(net.arange("k", 2), "positions"))
+    return net.Mul(net.Trilu(net.Expand(MIN, square(net)), 1), future)
+
+
+def last_rows(net):
+    start = net.Sub(net.size("k", 2), net.size("q", 2))
+    return net.Slice(
+        np.tri(64, dtype=bool), net.shape(start, 0), net.shape(*[net.size("k", 2)] * 2)
+    )
+
+
 NAMED = [
+    (static_cache, "causal"),
+    (lambda net: hide(net, last_rows(net)), "causal"),
+    (lambda net: hide(net, net.GreaterOrEqual(counting(net, 0), counting(net, 1))), "causal"),
+    (
+        lambda net: hide(
+            net, net.Gather(np.tri(LENGTH, dtype=bool), net.Reshape(net.Sub("positions", 4), [-1]))
+        ),
+        "causal",
+    ),
+    (lambda net: hide(net, np.tile(np.tri(LENGTH, dtype=bool), (2, 1, 1, 1))), "causal"),
+    (lambda net: net.Log(net.cast(net.And(causal(net), padding(net)))), "causal, key mask"),
     (lambda net: hide(net, net.And(causal(net), padding(net))), "causal, key mask"),
     (lambda net: net.Add(hide(net, causal(net)), hide(net, padding(net))), "causal, key mask"),
     (lambda net: net.Min(hide(net, causal(net)), hide(net, padding(net))), "causal, key mask"),
@@ -129,6 +155,9 @@ def flawed_triangle():
     "mask",
     [
         lambda net: hide(net, stored(net, flawed_triangle())),
+        lambda net: net.Add(
+            net.Mul(net.cast(causal(net)), 1e9), net.Mul(net.Sub(net.cast(padding(net)), 2.0), 1e9)
+        ),
         lambda net: hide(net, net.Or(causal(net), net.Greater(offset(net, "start"), 3))),
         lambda net: hide(net, net.Equal(net.Mod(offset(net), 2), 0)),
         lambda net: hide(net, net.Less(net.Add(offset(net), net.arange("k", 2)), 1)),
@@ -153,24 +182,40 @@ def test_a_mask_that_is_also_an_output_is_still_built():
     assert_fuses(net.model(net.attention(q, k, v, lambda s: net.Add(s, mask)), mask), qkv_feed())
 
 
-def two_length_model():
+def two_length_model(keep):
     """The mask's lengths come from another input, which the graph does not tie to Q or K."""
     net = Net()
     q, k, v = qkv(net)
     other = net.input("other", ["rows", "columns"])
-    keep = net.LessOrEqual(net.arange(other, 1), net.unsqueeze(net.arange(other, 0), 1))
-    return net.model(net.attention(q, k, v, lambda s: net.Where(keep, s, MIN)))
+    distance = net.Sub(net.arange(other, 1), net.unsqueeze(net.arange(other, 0), 1))
+    return net.model(net.attention(q, k, v, lambda s: net.Where(keep(net, distance), s, MIN)))
 
 
-def test_a_mask_of_one_row_still_broadcasts_over_the_queries():
-    feeds = [qkv_feed() | {"other": normal(rows, 7)} for rows in (5, 1)]
-    assert "causal" in description(assert_fuses(two_length_model(), *feeds))
+@pytest.mark.parametrize("op", ["Less", "Greater"])
+@pytest.mark.parametrize("bound", [-2, 1])
+def test_a_mask_of_one_row_or_one_column_still_broadcasts(op, bound):
+    model = two_length_model(lambda net, distance: getattr(net, op)(distance, bound))
+    feeds = [qkv_feed() | {"other": normal(rows, columns)} for rows in (5, 1) for columns in (7, 1)]
+    assert "dense" not in description(assert_fuses(model, *feeds))
 
 
-def test_a_mask_of_one_column_is_caught_at_run_time():
-    fused = fusion_pass.fuse(two_length_model()).model
+@pytest.mark.parametrize("optimize", [False, True])
+def test_a_window_of_one_column_is_caught_at_run_time(optimize):
+    model = two_length_model(lambda net, distance: net.Less(net.Abs(distance), 2))
+    fused = assert_fuses(model, qkv_feed() | {"other": normal(5, 7)}).model
     with pytest.raises(Exception, match="the_mask_must_be_as_long_as_the_keys"):
-        run(fused, qkv_feed() | {"other": normal(5, 1)})
+        run(fused, qkv_feed() | {"other": normal(5, 1)}, optimize=optimize)
+
+
+@pytest.mark.parametrize("past", [0, 1, 3])
+def test_a_cache_joined_to_a_mask_that_has_no_name(past):
+    net = Net()
+    q, k, v = qkv(net)
+    rows = net.arange(q, 2)
+    new = net.cast(net.Mul(rows, net.unsqueeze(rows, 1)))
+    old = net.Expand(-1.0, net.shape(net.size(q, 2), net.Sub(net.size(k, 2), net.size(q, 2))))
+    model = net.model(net.attention(q, k, v, lambda s: net.Add(s, net.Concat(old, new, axis=1))))
+    assert_fuses(model, qkv_feed(queries=4, keys=4 + past))
 
 
 def test_axes_that_share_a_name_are_not_taken_to_be_equal():

@@ -164,3 +164,13 @@ def test_float32_queries_and_keys_are_not_rounded_for_f16_values():
     feed = qkv_feed()
     feed |= {"q": feed["q"] * 1e5, "k": feed["k"] * 1e-5, "v": feed["v"].astype(np.float16)}
     assert_fuses(model, feed, tolerance=3e-3)
+
+
+def test_a_softmax_that_is_spelled_out_is_fused():
+    net = Net()
+    q, k, v = qkv(net)
+    scores = net.MatMul(q, net.Transpose(k, perm=[0, 1, 3, 2]))
+    powers = net.Exp(net.Sub(scores, net.ReduceMax(scores, [-1])))
+    model = net.model(net.MatMul(net.Div(powers, net.ReduceSum(powers, [-1])), v))
+    result = assert_fuses(model, qkv_feed(), qkv_feed(keys=1))
+    assert op_counts(result.model) == {"SDPA": 1} and result.report.sites[0].checked_on

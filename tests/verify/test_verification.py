@@ -6,8 +6,10 @@ import pytest
 
 import fusion_pass
 from fusion_pass.lower import native
+from fusion_pass.progress import silent
 from fusion_pass.verify import memory
 from fusion_pass.verify.compare import difference
+from fusion_pass.verify.pair import verify_pair
 from models import exported
 from models.net import Net
 from tests.support import D, assert_fuses, normal, plain_attention, qkv, qkv_feed
@@ -62,6 +64,35 @@ def test_a_model_that_amplifies_rounding_is_no_mismatch():
         net.model(net.Sin(net.Mul(net.attention(*qkv(net)), 1e5)))
     ).report.verification
     assert 1e-3 < verification.error <= 4 * verification.sensitivity
+
+
+def pair(finish, scales=(0.3, 0.6)):
+    nets = Net(), Net()
+    ends = [
+        finish(net, net.attention(*qkv(net), lambda s, net=net, c=c: net.Mul(s, c)))
+        for net, c in zip(nets, scales, strict=True)
+    ]
+    return *(net.model(*end) for net, end in zip(nets, ends, strict=True)), None, silent
+
+
+@pytest.mark.parametrize(
+    "finish",
+    [
+        lambda net, y: [net.Sin(net.Mul(y, 1e7)), y],
+        lambda net, y: [net.Where(np.arange(D) < 2, y, -1e9)],
+    ],
+)
+def test_neither_a_chaotic_output_nor_a_mask_fill_hides_a_real_difference(finish):
+    with pytest.raises(fusion_pass.MismatchError, match="rounding explains only"):
+        verify_pair(*pair(finish))
+
+
+def test_outputs_with_no_finite_value_are_not_called_equal():
+    with pytest.raises(fusion_pass.ModelError, match="no finite value"):
+        verify_pair(*pair(lambda net, y: [net.Mul(y, np.nan)]))
+    feed = qkv_feed() | {"q": np.full((2, 4, 5, D), np.nan, np.float32)}
+    report = fusion_pass.fuse(plain_attention(), inputs=feed).report
+    assert (report.sites[0].checked_on, report.verification.error) == ("generated", None)
 
 
 def unchecked(model):

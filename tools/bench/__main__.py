@@ -1,4 +1,4 @@
-"""Benchmarks fusion-pass beside its peers, and prints Markdown. docs/benchmarks.md has the method."""
+"""Benchmarks fusion-pass beside its peers, as docs/benchmarks.md describes. Prints Markdown."""
 
 from __future__ import annotations
 

@@ -54,7 +54,7 @@ class Worker {
   void run(Work& work) {
     for (Index index = work.next_task++; index < plan_.tasks;) {
       // Knowing the next task lets us prefetch it, but near the end another thread may be idle.
-      const bool look_ahead = index + 2 * plan_.workers < plan_.tasks;
+      const bool look_ahead = index + plan_.workers < plan_.uncut_tasks;
       const Index next = look_ahead ? work.next_task++ : plan_.tasks;
       compute(work, index, next);
       index = look_ahead ? next : work.next_task++;
@@ -64,18 +64,20 @@ class Worker {
  private:
   // A head's last rows come first: under a causal mask they are the most work.
   Task task_at(Index index) const {
-    const Index block = index / plan_.key_splits, head = block / plan_.blocks_per_head;
-    const Index size = plan_.strips_per_block * kStripLanes;
-    const Index first = (plan_.blocks_per_head - 1 - block % plan_.blocks_per_head) * size;
-    return {head / p_.kv_heads,
-            head % p_.kv_heads,
-            block,
-            index % plan_.key_splits,
-            {first, smaller(first + size, p_.queries * p_.group)}};
+    const Index tail = index - plan_.uncut_tasks, cuts = tail < 0 ? 1 : plan_.cuts;
+    const Index whole = tail < 0 ? index : plan_.uncut_tasks + tail / cuts;
+    const Index block = whole / plan_.key_splits, head = block / plan_.blocks_per_head;
+    const Index strips = plan_.strips_per_block, cut = tail < 0 ? 0 : cuts - 1 - tail % cuts;
+    const Index first = (plan_.blocks_per_head - 1 - block % plan_.blocks_per_head) * strips;
+    const Range rows{(first + strips * cut / cuts) * kStripLanes,
+                     (first + strips * (cut + 1) / cuts) * kStripLanes};
+    return {head / p_.kv_heads, head % p_.kv_heads, block, whole % plan_.key_splits,
+            rows & Range{0, p_.queries * p_.group}};
   }
 
   void compute(Work& work, Index index, Index next) {
     task_ = task_at(index);
+    if (task_.rows.empty()) return;  // a cut of a head's last block, which may be short
     start_strips();
     Range hull{0, 0};
     for (Index s = 0; s < strip_count_; ++s) hull = hull | strips_[s].hull;
@@ -181,7 +183,7 @@ class Worker {
   }
 
   void prefetch_rows(const View& view, const Task& task, Index columns) {
-    if (p_.group > 1) return;  // its rows would not be evenly spaced
+    if (p_.group > 1 || task.rows.empty()) return;  // its rows would not be evenly spaced
     const char* first = view.row(task.batch, task.kv_head, task.rows.begin);
     prefetcher_.add({first, view.row_stride, view.type, columns}, task.rows.size());
   }

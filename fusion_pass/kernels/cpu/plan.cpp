@@ -10,6 +10,7 @@ namespace {
 constexpr Index kTasksPerThread = 4;       // evens out masks and a thread that starts late
 constexpr double kWorkPerThread = 150000;  // multiply-adds that repay waking a thread
 constexpr Index kKeysPerSplit = 128;       // fewer do not repay the merge
+constexpr Index kCuts = 4;
 
 Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 
@@ -48,6 +49,11 @@ Plan make_plan(const Sizes& sizes, const Limits& limits) {
     plan.key_splits = std::max<Index>(
         1, std::min(ceil_div(threads * kTasksPerThread, all_blocks), sizes.keys / kKeysPerSplit));
   plan.tasks = all_blocks * plan.key_splits;
+  plan.workers = std::min(threads, plan.tasks);
+  const bool cut = threads > 1 && plan.key_splits == 1;
+  plan.cuts = cut ? std::min(kCuts, plan.strips_per_block) : 1;
+  plan.uncut_tasks = plan.tasks - plan.workers;
+  plan.tasks = plan.uncut_tasks + plan.workers * plan.cuts;
   plan.workers = std::min(threads, plan.tasks);
   return plan;
 }

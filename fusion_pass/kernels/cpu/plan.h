@@ -21,6 +21,8 @@ struct Sizes {
 struct Plan {
   Index narrow;  // 1 if there are too few rows to fill a register, as in decoding
   Index key_tile, strips_per_block, blocks_per_head, key_splits, tasks, workers;
+  // The last blocks are each cut into several tasks, so that the threads finish together.
+  Index uncut_tasks, cuts;
 };
 
 Plan make_plan(const Sizes& sizes, const Limits& limits);

@@ -269,7 +269,7 @@ class StripTerm {
         Vec after = before + gain;
         if (drops) {
           const Vec dropped = replaces ? fill : before + fill;
-          if (effect.band_drops) after = (key >= first) & (key <= last) ? after : dropped;
+          if (effect.band_drops) after = ((key >= first) & (key <= last)) ? after : dropped;
           if (effect.mask_drops) after = mask.at(j, lane) != 0 ? after : dropped;
         }
         store(at, after);

@@ -154,10 +154,10 @@ Problem bind(const Api& api, Context* context, const Attributes& attributes) {
   widen(p.batch, value.size[kBatch]);
   widen(p.kv_heads, value.size[kHead]);
   const Index heads = query.size[kHead];
-  if (p.kv_heads == 0 || heads % p.kv_heads)
+  if (p.kv_heads ? heads % p.kv_heads : heads)
     query.fail("has no whole number of heads for each of " + std::to_string(p.kv_heads) +
                " KV heads");
-  p.group = heads / p.kv_heads;
+  p.group = heads ? heads / p.kv_heads : 0;
 
   // The sizes are final only once every input has been seen, so checking takes a second pass.
   struct Extra {
