@@ -101,7 +101,9 @@ class Facts:
                 for limit in limits:
                     if isinstance(limit, int) and limit > 1:
                         self._require_natural(limit - whole)
-                return whole
+                    elif self.named_alike(limit, whole):
+                        self.require_equal(limit, whole)
+                return self.resolve(whole)
         self._hint(a, b)
         return self.stretched((a, b))
 
