@@ -132,7 +132,7 @@ def _rows(subject: Subject, threads: int, rounds: int) -> Iterator[list[str]]:
                 job = "openvino" if name == "OpenVINO" else "ort"
                 peak = peak_megabytes(job, path, feed=feed, threads=threads, library=library)
                 cells.append(
-                    f"{milliseconds(seconds[name])} ({peak:.0f}){' wrong' * (not right[name])}"
+                    f"{milliseconds(seconds[name])} ({peak:.0f}){', differs' * (not right[name])}"
                 )
             yield [
                 f"{subject.name}, {label}",

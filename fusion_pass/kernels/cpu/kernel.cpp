@@ -83,14 +83,14 @@ class Worker {
     for (Index s = 0; s < strip_count_; ++s) hull = hull | strips_[s].hull;
     const Index share = round_up(round_up(hull.size(), plan_.key_splits) / plan_.key_splits, 2);
     const Range ours{hull.begin + task_.split * share, hull.begin + (task_.split + 1) * share};
-    sweep([&](Strip& strip) { return strip.hull & ours; }, next);
+    next_ = next < plan_.tasks ? task_at(next) : Task{};
+    sweep([&](Strip& strip) { return strip.hull & ours; }, plan_.key_splits == 1 && !shape_.narrow);
     if (plan_.key_splits > 1 && !merge_splits(work, index)) return;
 
     // Only now are the rows' maxima known. A row with no visible key finds its weights out here.
     if (p_.term_count) {
-      sweep([&](Strip& strip) { return unless_hidden(strip, {0, strip.hull.begin}); }, plan_.tasks);
-      sweep([&](Strip& strip) { return unless_hidden(strip, {strip.hull.end, p_.keys}); },
-            plan_.tasks);
+      sweep([&](Strip& strip) { return unless_hidden(strip, {0, strip.hull.begin}); }, false);
+      sweep([&](Strip& strip) { return unless_hidden(strip, {strip.hull.end, p_.keys}); }, false);
     }
     for (Index s = 0; s < strip_count_; ++s) strips_[s].finish(shape_);
   }
@@ -111,6 +111,7 @@ class Worker {
   // The worker that finishes a block's last share merges them all, always in the same order.
   bool merge_splits(Work& work, Index index) {
     const Index bytes = state_bytes();
+    for (Index s = 0; s < strip_count_; ++s) strips_[s].open(shape_);
     std::memcpy(work.partials + index * bytes, states_, bytes);
     if (++work.splits_done[task_.block] < plan_.key_splits) return false;
     const char* partials = work.partials + task_.block * plan_.key_splits * bytes;
@@ -127,7 +128,7 @@ class Worker {
   }
 
   Range unless_hidden(Strip& strip, Range keys) {
-    if (keys.empty()) return keys;
+    if (keys.empty() || strip.finished) return {0, 0};
     find_effects(strip, keys);
     return strip.negligible(p_, effects_, [] { return kInfinity; }) ? Range{0, 0} : keys;
   }
@@ -143,8 +144,9 @@ class Worker {
 
   // Takes each strip through its part of the keys, a tile at a time. Wide tiles run from the last
   // key to the first: under ALiBi the nearest keys then set a maximum that rules out the farthest.
+  // With `may_finish`, a strip that needs no other keys is written out while it is still in L1.
   template <typename Part>
-  void sweep(Part part, Index next_task) {
+  void sweep(Part part, bool may_finish) {
     Range all{0, 0};
     for (Index s = 0; s < strip_count_; ++s) all = all | (parts_[s] = part(strips_[s]));
     if (all.empty()) return;
@@ -157,38 +159,43 @@ class Worker {
       return all & Range{first, first + size};
     };
     for (Index step = 0; step < count; ++step) {
-      if (!shape_.narrow) {
-        const bool last = step + 1 == count;
-        prefetch(tile_at(last ? 0 : step + 1), last, next_task);
-        prefetcher_.spread(strip_count_ * size / kMicroRows);
+      const bool last = step + 1 == count;
+      prefetcher_.tile.clear();
+      // The next task's first tile is not known yet, but is usually the same keys as this task's.
+      if (!shape_.narrow && !(last && next_.rows.empty())) {
+        const Range ahead = tile_at(last ? 0 : step + 1);
+        prefetcher_.tile.add(key_rows(last ? next_ : task_, ahead.begin), ahead.size());
+        prefetcher_.tile.add(value_rows(last ? next_ : task_, ahead.begin), ahead.size());
+        prefetcher_.tile.spread(strip_count_ * size / kMicroRows);
       }
-      visit(tile_at(step));
+      visit(tile_at(step), may_finish);
     }
   }
 
-  // The next task's first tile is not known yet, but is usually the same keys as this task's.
-  void prefetch(Range tile, bool of_next_task, Index next_task) {
-    prefetcher_.clear();
-    if (!of_next_task) return prefetch_tile(task_, tile);
-    prefetch_rows(p_.output, task_, p_.value_size);
-    if (next_task >= plan_.tasks) return;
-    const Task next = task_at(next_task);
-    prefetch_rows(p_.query, next, p_.head_size);
-    prefetch_tile(next, tile);
+  void prefetch_for_strip(Index s, Range part) {
+    RowQueue& queue = prefetcher_.strip;
+    queue.clear();
+    if (p_.group > 1) return;  // a strip's rows would not be evenly spaced
+    const auto add = [&](const View& view, Index columns, const Task& task, Index strip) {
+      const Index first = task.rows.begin + strip * kStripLanes;
+      if (first < task.rows.end)
+        queue.add({view.row(task.batch, task.kv_head, first), view.row_stride, view.type, columns},
+                  smaller<Index>(kStripLanes, task.rows.end - first), &view == &p_.output);
+    };
+    const bool ends = part.begin == parts_[s].begin;
+    if (ends) add(p_.output, p_.value_size, task_, s);
+    if (s + 1 < strip_count_ && !strips_[s + 1].opened) add(p_.query, p_.head_size, task_, s + 1);
+    if (s + 1 == strip_count_ && ends) add(p_.query, p_.head_size, next_, 0);
+    queue.spread(part.size() / kMicroRows);
   }
 
-  void prefetch_tile(const Task& task, Range tile) {
-    prefetcher_.add(key_rows(task, tile.begin), tile.size());
-    prefetcher_.add(value_rows(task, tile.begin), tile.size());
+  void finish_if_complete(Strip& strip) {
+    if (unless_hidden(strip, {0, strip.hull.begin}).empty() &&
+        unless_hidden(strip, {strip.hull.end, p_.keys}).empty())
+      strip.finish(shape_);
   }
 
-  void prefetch_rows(const View& view, const Task& task, Index columns) {
-    if (p_.group > 1 || task.rows.empty()) return;  // its rows would not be evenly spaced
-    const char* first = view.row(task.batch, task.kv_head, task.rows.begin);
-    prefetcher_.add({first, view.row_stride, view.type, columns}, task.rows.size());
-  }
-
-  void visit(Range tile) {
+  void visit(Range tile, bool may_finish) {
     Rows keys = key_rows(task_, tile.begin), values = value_rows(task_, tile.begin);
     bool packed = false;
     float norm = -1;
@@ -210,7 +217,9 @@ class Worker {
       Rows k = keys, v = values;
       k.data = keys[skipped];
       v.data = values[shape_.pairs ? skipped / 2 : skipped];
+      prefetch_for_strip(s, part);
       strips_[s].attend(shape_, part, k, v, effects_, buffers_, prefetcher_);
+      if (may_finish && part.begin == parts_[s].begin) finish_if_complete(strips_[s]);
     }
   }
 
@@ -229,7 +238,7 @@ class Worker {
   const Problem& p_;
   const Plan plan_;
   const Shape shape_;
-  Task task_{};
+  Task task_{}, next_{};  // the next has no rows if it is not known
   Index strip_count_ = 0;
   Effect effects_[kMaxTerms];
   Prefetcher prefetcher_;

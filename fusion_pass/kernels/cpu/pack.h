@@ -64,22 +64,26 @@ inline void pack_rows(Rows from, Index count, float* to, Index to_stride) {
   }
 }
 
-// to[c][r] = rows[r][first + c], for `lanes` rows, and columns padded to whole vectors.
+// to[c][r] = rows[r][first + c] * factors[r], for `lanes` rows, and columns padded to whole
+// vectors.
 inline void pack_transposed(const char* const* rows, int lanes, Type type, Index first, Index count,
-                            float* to, Index to_stride) {
+                            float* to, Index to_stride, const float* factors = nullptr) {
   for (int r = 0; r < lanes; r += kLanes) {
+    const Vec factor = factors ? load(factors + r) : splat(1);
     for (Index c = 0; c < count; c += kLanes) {
-      Vec block[kLanes];
-      if (type == Type::f32 && count - c >= kLanes) {
+      const auto move = [&](auto read) __attribute__((always_inline)) {
+        Vec block[kLanes];
         UNROLL for (int i = 0; i < kLanes; ++i)
-          block[i] = load(rows[r + i] + (first + c) * 4);
+          block[i] = read(rows[r + i]);
+        transpose(block);
+        UNROLL for (int i = 0; i < kLanes; ++i)
+          store(to + (c + i) * to_stride + r, block[i] * factor);
+      };
+      if (type == Type::f32 && count - c >= kLanes) {
+        move([&](const char* row) { return load(row + (first + c) * 4); });
       } else {
-        for (int i = 0; i < kLanes; ++i)
-          block[i] = load_from(rows[r + i], type, first + c, first + count);
+        move([&](const char* row) { return load_from(row, type, first + c, first + count); });
       }
-      transpose(block);
-      UNROLL for (int i = 0; i < kLanes; ++i)
-        store(to + (c + i) * to_stride + r, block[i]);
     }
   }
 }

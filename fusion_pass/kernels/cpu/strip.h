@@ -37,6 +37,7 @@ struct Strip {
   StripTerm* terms;
   float* queries;
   Running* running;  // the output follows it in memory
+  bool opened, finished;
 
   // Row r of a KV head is query r / group of query head r % group, which keeps a band narrow.
   void start(const Shape& shape, Index batch, Index kv_head, Range range, bool with_sinks) {
@@ -55,8 +56,7 @@ struct Strip {
           p.sinks && with_sinks ? load_one(rows.in(p.sinks, i), p.sinks.type) : -kInfinity;
       running->sum[i] = running->max[i] != -kInfinity;
     }
-    std::memset(output(), 0, shape.rows() * shape.width * sizeof(float));
-    pack_queries(shape);
+    opened = finished = false;
     query_norm_ = -1;
 
     hull = {0, p.keys};
@@ -66,6 +66,14 @@ struct Strip {
     }
     hull = hull.empty() ? Range{0, 0}
                         : Range{hull.begin / 2 * 2, smaller(round_up(hull.end, 2), p.keys)};
+  }
+
+  // Put off until the first tile, so that the queries can be prefetched and stay in L1.
+  void open(const Shape& shape) {
+    if (opened) return;
+    opened = true;
+    std::memset(output(), 0, shape.rows() * shape.width * sizeof(float));
+    pack_queries(shape);
   }
 
   // Whether every weight in a range of keys must underflow. `key_norm` gives a bound on the keys'
@@ -91,6 +99,7 @@ struct Strip {
               const ScoreBuffers& buffers, Prefetcher& prefetcher) {
     const Problem& p = shape.problem;
     const Index count = range.size();
+    open(shape);
     with_constant<kStripVectors>(rows.vectors, [&](auto vectors) {
       multiply_keys<vectors>(shape, keys, count, buffers.scores, prefetcher);
       if (p.softcap > 0) soft_cap(buffers.scores, count, vectors, p.softcap);
@@ -123,7 +132,10 @@ struct Strip {
   }
 
   // The one division, and the way back to the output's own layout and type.
-  void finish(const Shape& shape) const {
+  void finish(const Shape& shape) {
+    if (finished) return;
+    finished = true;
+    open(shape);
     const Problem& p = shape.problem;
     const Type type = p.output.type;
     const Index columns = p.value_size;
@@ -133,15 +145,28 @@ struct Strip {
       const int count = smaller(kLanes, rows.count - lane);
       char* to[kLanes];
       for (int i = 0; i < count; ++i) to[i] = const_cast<char*>(rows.in(p.output, lane + i));
-      for (Index c = 0; c < columns; c += kLanes) {
+      const float* sums = output();
+      const auto finished_block = [&](Index c, Vec(&block)[kLanes]) {
+        UNROLL for (int i = 0; i < kLanes; ++i)
+          block[i] = Vec(live & Ints(load(sums + (c + i) * kStripLanes + lane) * inverse));
+        transpose(block);
+      };
+      Index c = 0;
+      if (!shape.narrow && type == Type::f32 && count == kLanes) {  // stays in registers
+        for (; c + kLanes <= columns; c += kLanes) {
+          Vec block[kLanes];
+          finished_block(c, block);
+          UNROLL for (int i = 0; i < kLanes; ++i)
+            store(to[i] + c * sizeof(float), block[i]);
+        }
+      }
+      for (; c < columns; c += kLanes) {
         Vec block[kLanes];
         if (shape.narrow) {
           for (int i = 0; i < count; ++i)
-            block[i] = live[i] ? load(output() + i * shape.width + c) * inverse[i] : Vec{};
+            block[i] = live[i] ? load(sums + i * shape.width + c) * inverse[i] : Vec{};
         } else {
-          UNROLL for (int i = 0; i < kLanes; ++i)
-            block[i] = live ? load(output() + (c + i) * kStripLanes + lane) * inverse : Vec{};
-          transpose(block);
+          finished_block(c, block);
         }
         for (int i = 0; i < count; ++i) store_to(to[i], type, c, columns, block[i]);
       }
@@ -168,15 +193,11 @@ struct Strip {
     }
     const char* sources[kStripLanes];
     for (int i = 0; i < rows.lanes(); ++i) sources[i] = rows.in(p.query, i);
-    pack_transposed(sources, rows.lanes(), p.query.type, 0, p.head_size, queries, kStripLanes);
+    pack_transposed(sources, rows.lanes(), p.query.type, 0, p.head_size, queries, kStripLanes,
+                    shape.pairs ? nullptr : scales_);
     if (shape.pairs) {
       const Rows packed{reinterpret_cast<char*>(queries), kStripLanes * 4, Type::f32, rows.lanes()};
-      return pack_row_pairs(packed, p.head_size, queries, kStripLanes);
-    }
-    for (int i = 0; i < rows.lanes(); i += kLanes) {
-      const Vec scale = load(scales_ + i);
-      for (float* at = queries + i; at < queries + p.head_size * kStripLanes; at += kStripLanes)
-        store(at, load(at) * scale);
+      pack_row_pairs(packed, p.head_size, queries, kStripLanes);
     }
   }
 
