@@ -53,15 +53,18 @@ INLINE void micro_kernel(
   }
 }
 
-// Covers `count` rows with micro-kernels. A remainder of one or two rows would wait on the
-// multiply-add's latency, so the last two kernels share their rows evenly.
+// Covers `count` rows with micro-kernels. One of few rows would wait on the multiply-add's latency,
+// so a remainder is made up by taking a row from each of several.
 template <typename Body>
 INLINE void for_micro_rows(Index count, Body body) {
-  for (Index at = 0; at < count;) {
-    const Index left = count - at;
-    const Index rows = left <= kMicroRows ? left : smaller<Index>(kMicroRows, (left + 1) / 2);
-    with_constant<kMicroRows>(rows, [&](auto m) { body(at, m); });
-    at += rows;
+  const Index kernels = (count + kMicroRows - 1) / kMicroRows;
+  const Index least = count / kernels, longer = count % kernels;
+  Index at = 0;
+  for (const Index extra : {1, 0}) {
+    const Index end = extra ? longer * (least + 1) : count;
+    with_constant<kMicroRows>(least + extra, [&](auto rows) {
+      for (; at < end; at += rows) body(at, rows);
+    });
   }
 }
 
