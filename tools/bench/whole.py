@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import statistics
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -22,6 +23,7 @@ from tools.bench.tables import milliseconds, print_table
 
 Feed = dict[str, np.ndarray]
 ENTRANTS = ("Original", "Fused", "ORT optimiser", "OpenVINO")
+_LEAST_SECONDS = 15  # on each row, since short runs are the noisiest
 _rng = np.random.default_rng(0)
 
 
@@ -106,7 +108,9 @@ def _runner(entrant: str, path: Path, threads: int) -> Callable[[Feed], np.ndarr
         }
         request = openvino.Core().compile_model(path, "CPU", config).create_infer_request()
         return lambda feed: request.infer(feed, share_inputs=True, share_outputs=True)[0]
-    session = fusion_pass.ort_session(path, options=session_options(threads))
+    options = session_options(threads)
+    options.add_session_config_entry("session.force_spinning_stop", "1")  # between runs only
+    session = fusion_pass.ort_session(path, options=options)
     return lambda feed: session.run(None, feed)[0]
 
 
@@ -122,7 +126,8 @@ def _rows(subject: Subject, threads: int, rounds: int) -> Iterator[list[str]]:
             }
             assert right["Fused"]
             times: dict[str, list[float]] = {name: [] for name in runners}
-            for _ in range(rounds):
+            start, done = time.monotonic(), 0
+            while (done := done + 1) <= rounds or time.monotonic() - start < _LEAST_SECONDS:
                 for name, run in runners.items():
                     times[name] += burst([partial(run, feed)])
             seconds = {name: statistics.median(own) for name, own in times.items()}
