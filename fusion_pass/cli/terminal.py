@@ -14,7 +14,7 @@ from rich.console import Console, RenderableType
 from rich.text import Text
 
 from fusion_pass.errors import FusionPassError, MismatchError, brief
-from fusion_pass.progress import Progress
+from fusion_pass.progress import Progress, silent
 from fusion_pass.report import plain
 
 MISMATCH, BAD_INPUT, INTERRUPTED = 1, 2, 130
@@ -41,15 +41,16 @@ def say(text: str, style: str = "") -> None:
 def progress_bar() -> Iterator[Progress]:
     """On standard error, and only if that is a terminal."""
     console = Console(stderr=True)
+    if not console.is_terminal:
+        yield silent
+        return
     columns = (
         bars.SpinnerColumn(),
         bars.TextColumn("{task.description}"),
         bars.BarColumn(),
         bars.TimeElapsedColumn(),
     )
-    with bars.Progress(
-        *columns, console=console, transient=True, disable=not console.is_terminal
-    ) as bar:
+    with bars.Progress(*columns, console=console, transient=True) as bar:
         task = bar.add_task("Starting", total=None)
 
         def update(step: str, done: int, total: int) -> None:
