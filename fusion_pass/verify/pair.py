@@ -12,7 +12,6 @@ from fusion_pass.match.sites import find_sites
 from fusion_pass.precision import BOUNDS
 from fusion_pass.progress import Progress
 from fusion_pass.report import Verification
-from fusion_pass.runtime.library import has_bf16_products
 from fusion_pass.runtime.ort import onnxruntime
 from fusion_pass.verify.given import Inputs, read_inputs
 from fusion_pass.verify.samples import Sampler
@@ -33,8 +32,8 @@ def verify_pair(
     modes = [mode for proto in (source, other) for mode in precisions(proto) if mode in BOUNDS]
     outputs = [site.replacements[0][0] for site in sites]
     outputs += [node.output for node in view.all_nodes() if node.op == "fusion_pass.SDPA"]
-    if "bf16" in modes and has_bf16_products():  # which round the queries too
-        outputs += [value for site in sites for value in site.attention.query.tensor.values()]
+    # No site errors are at hand, so the queries are nudged too: scores round, not only outputs.
+    outputs += [value for site in sites for value in site.attention.query.tensor.values()]
     nudge = max((BOUNDS[mode].weights / 4 for mode in modes if mode != "fp32"), default=0.0)
     progress("Comparing", 0, 0)
     try:

@@ -10,7 +10,7 @@ import numpy as np
 from fusion_pass import reference
 from fusion_pass.attention import Layout, Operand
 from fusion_pass.errors import MismatchError, ModelError
-from fusion_pass.graph.view import HALVES, Array, Unknown, is_float
+from fusion_pass.graph.view import HALVES, Array, Unknown
 from fusion_pass.lower.native_op import with_precisions
 from fusion_pass.precision import BOUNDS
 from fusion_pass.runtime.ort import Feed, Runner
@@ -18,9 +18,9 @@ from fusion_pass.verify import memory
 from fusion_pass.verify.compare import difference, is_telling
 from fusion_pass.verify.excerpt import Excerpt
 from fusion_pass.verify.samples import TRIALS, Sampler
-from fusion_pass.verify.variants import as_specified, widened, widened_feed
+from fusion_pass.verify.variants import as_specified, nudged_inputs, widened, widened_feed
 
-_ROUNDING = 2e-5  # two orders of summation in float32, relative to the largest output
+ROUNDING = 2e-5  # two orders of summation in float32, relative to the largest output
 _LEAST_NUDGE = (
     2**-15
 )  # large enough to flip the rounding of a score that a fill of -10000 is added to
@@ -86,7 +86,7 @@ class SiteCheck:
                 raise  # nothing has shown that the generated tensors fit together
             raise MismatchError(f'site "{name}" fails once fused: {error}') from error
         for (feed, want), got in zip(self._runs, results, strict=True):
-            found, allowed = difference(got, want), _ROUNDING + BOUNDS[mode].weights
+            found, allowed = difference(got, want), ROUNDING + BOUNDS[mode].weights
             if found > allowed and found > allowed + 4 * self._sensitivity(feed, want, mode):
                 raise MismatchError(f'site "{name}" differs from its source by {found:.1e}')
             worst = max(worst, found)
@@ -99,16 +99,8 @@ class SiteCheck:
         size = max(_LEAST_NUDGE, BOUNDS[mode].operands)
         if self._excerpt.site.result.dtype in HALVES:  # its constants were rounded to 16 bits
             size = max(size, 2**-8)
-        names = [value.name for value in self._excerpt.operands if is_float(value.dtype)]
-
-        def moved() -> Feed:
-            noise = {name: rng.uniform(1 - size, 1 + size, feed[name].shape) for name in names}
-            return {
-                **feed,
-                **{name: (feed[name] * x).astype(np.float32) for name, x in noise.items()},
-            }
-
-        movements = [difference(self._source(moved()), want) for _ in range(4)]
+        feeds = (nudged_inputs(feed, self._excerpt.operands, size, rng) for _ in range(4))
+        movements = [difference(self._source(moved), want) for moved in feeds]
         return max(filter(np.isfinite, movements), default=0.0)
 
     def _largest_score(self, query: Array, key: Array) -> float:

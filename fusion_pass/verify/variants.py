@@ -13,7 +13,7 @@ from onnx import TensorProto, helper, numpy_helper
 from fusion_pass.graph.onnx_convert import to_ir, to_proto
 from fusion_pass.graph.onnx_load import all_nodes, all_tensors, copy, graphs, inline
 from fusion_pass.graph.onnx_view import read_view, standard_opset, tensor_type
-from fusion_pass.graph.view import HALVES, Array, Value
+from fusion_pass.graph.view import HALVES, Array, Value, is_float
 from fusion_pass.runtime.ort import Feed
 
 NUDGE = "fusion_pass/nudge"
@@ -93,6 +93,16 @@ def nudged(proto: onnx.ModelProto, values: Iterable[Value]) -> onnx.ModelProto:
         graph.ClearField("node")
         graph.node.extend(rebuilt.node)
     return proto
+
+
+def nudged_inputs(
+    feed: Feed, values: Iterable[Value], size: float, rng: np.random.Generator
+) -> Feed:
+    """The same for those of the tensors that are inputs."""
+    names = {value.name for value in values if is_float(value.dtype)} & feed.keys()
+    noise = {name: rng.uniform(1 - size, 1 + size, feed[name].shape) for name in sorted(names)}
+    moved = {name: np.asarray(feed[name] * x).astype(feed[name].dtype) for name, x in noise.items()}
+    return {**feed, **moved}
 
 
 def as_specified(proto: onnx.ModelProto) -> onnx.ModelProto:

@@ -19,7 +19,7 @@ from fusion_pass.verify import auto
 from fusion_pass.verify.compare import difference
 from fusion_pass.verify.excerpt import Excerpt
 from fusion_pass.verify.samples import Sampler
-from fusion_pass.verify.sites import Measurement, SiteCheck
+from fusion_pass.verify.sites import ROUNDING, Measurement, SiteCheck
 from fusion_pass.verify.whole import Baseline, Uncheckable
 
 
@@ -72,8 +72,8 @@ class Verifier:
     def _compare(self, baseline: Baseline, fused: onnx.ModelProto) -> Verification:
         self.progress("Running the fused model", 0, 0)
         outputs = [excerpt.site.replacements[0][0] for excerpt, _ in self.sites]
-        # In fp32 the nudge is one ulp. In another mode it is the error that the sites have shown.
-        lossy = [entry for _, entry in self.sites if entry.precision != "fp32"]
+        # The nudge is one ulp, unless a lossy mode or an ill-conditioned site has shown more.
+        lossy = [e for _, e in self.sites if e.precision != "fp32" or (e.error or 0) > ROUNDING]
         nudge = max((e.error or BOUNDS[_first_mode(e)].weights for e in lossy), default=0.0)
         try:
             return baseline.compare(fused, outputs, nudge)

@@ -123,9 +123,12 @@ class Baseline:
 
         nudged = variants.nudged(proto, tensors)
         run = Runner(variants.widened(nudged) if wide else nudged, library=self._library)
-        moved = dict.fromkeys(doubtful, 0.0)
+        moved, rng = dict.fromkeys(doubtful, 0.0), np.random.default_rng(0)
         for size in _nudges(max(ulp, nudge)):
-            results = [run({**feed, variants.NUDGE: np.array(size, np.float32)}) for feed in feeds]
+            amount = {variants.NUDGE: np.array(size, np.float32)}
+            results = [
+                run({**variants.nudged_inputs(f, tensors, size, rng), **amount}) for f in feeds
+            ]
             for name, movement in self._errors(results, want).items():
                 if name in moved and np.isfinite(movement):
                     moved[name] = max(moved[name], movement)

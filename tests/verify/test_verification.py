@@ -66,6 +66,18 @@ def test_a_model_that_amplifies_rounding_is_no_mismatch():
     assert 1e-3 < verification.error <= 4 * verification.sensitivity
 
 
+@pytest.mark.parametrize("size", [8, 64])
+def test_rows_that_a_fill_of_10000_leaves_coarse_are_no_mismatch(size):
+    net = Net()
+    model = net.model(
+        net.attention(*qkv(net, size=size), lambda s: net.Add(net.Mul(s, 0.3), -10000.0))
+    )
+    feed = qkv_feed(queries=400, keys=9, size=size)
+    result = fusion_pass.fuse(model, inputs=feed)
+    assert result.report.sites[0].error > 2e-5
+    assert verify_pair(model, result.model, feed, silent).error < 2e-3
+
+
 def pair(finish, scales=(0.3, 0.6)):
     nets = Net(), Net()
     ends = [
