@@ -56,10 +56,8 @@ class SiteCheck:
             self._runs.append((feed, want))
 
     def _generate(self, sampler: Sampler) -> None:
-        anchor, failure = (
-            self._excerpt.site.anchor,
-            "its tensors are too large for this machine, or hold no finite result",
-        )
+        anchor = self._excerpt.site.anchor
+        failure = "its tensors are too large for this machine, or hold no finite result"
         for trial in TRIALS:
             for sample in sampler.samples(trial, anchor.graph.facts):
                 try:

@@ -107,21 +107,21 @@ class Baseline:
             raise MismatchError(f'it lacks the output "{missing[0]}"')
         ulp = max([2**-23, *(_ONE_ULP.get(value.dtype, 0) for value in tensors if value.dtype)])
         errors, wide = self._errors(got, self.tensors), False
-        allowed, proto, feeds, want = TOLERANCE, self._proto, self.feeds, self.tensors
-        blank = not any(is_telling(run[name]) for run in want for name in self._outputs)
+        allowed, feeds, want = TOLERANCE, self.feeds, self.tensors
+        blank = self._is_blank(want)
         if (blank or max(errors.values()) > TOLERANCE) and (truth := self._float32_results()):
             # A 16-bit source may itself be far from the truth, and we may be nearer.
             allowed, wide_errors = max(TOLERANCE, 8 * ulp), self._errors(got, truth)
             if wide := max(wide_errors.values()) < max(errors.values()) or blank:
                 errors, want, feeds = wide_errors, truth, list(map(variants.widened_feed, feeds))
         summary = replace(self._summary, error=max(errors.values()), against_float32=wide)
-        if not any(is_telling(outputs[name]) for outputs in want for name in self._outputs):
+        if self._is_blank(want):
             raise Uncheckable("its outputs hold no finite value on these inputs")
         doubtful = {name: error for name, error in errors.items() if error > allowed}
         if not doubtful:
             return summary
 
-        nudged = variants.nudged(proto, tensors)
+        nudged = variants.nudged(self._proto, tensors)
         run = Runner(variants.widened(nudged) if wide else nudged, library=self._library)
         moved, rng = dict.fromkeys(doubtful, 0.0), np.random.default_rng(0)
         for size in _nudges(max(ulp, nudge)):
@@ -142,6 +142,9 @@ class Baseline:
             f'the output "{name}" differs by {doubtful[name]:.1e}; '
             f"rounding explains only {moved[name]:.1e}"
         )
+
+    def _is_blank(self, results: Sequence[Feed]) -> bool:
+        return not any(is_telling(run[name]) for run in results for name in self._outputs)
 
     def _errors(self, got: Sequence[Feed], want: Sequence[Feed]) -> dict[str, float]:
         return {
