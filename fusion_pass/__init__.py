@@ -17,6 +17,7 @@ from fusion_pass.errors import (
 )
 from fusion_pass.report import Report
 from fusion_pass.runtime.library import library_path
+from fusion_pass.runtime.openvino import compile_openvino
 from fusion_pass.runtime.ort import ort_session
 
 __all__ = [
@@ -28,6 +29,7 @@ __all__ = [
     "Report",
     "Result",
     "SaveError",
+    "compile_openvino",
     "fuse",
     "library_path",
     "ort_session",

@@ -6,11 +6,13 @@ docs/op.md specifies the meaning, and reference.py computes it.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from enum import IntEnum
-from typing import Generic, Literal, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 T = TypeVar("T")
+U = TypeVar("U")
 
 Precision = Literal["fp32", "fast", "bf16", "fp16"]
 MAX_TERMS = 8
@@ -89,3 +91,19 @@ class Attention(Generic[T]):
         operands = (self.query.tensor, self.key.tensor, self.value.tensor)
         terms = (tensor for term in self.terms for tensor in term.tensors)
         return (*operands, self.scales, self.sinks, *terms)
+
+    @property
+    def layouts(self) -> tuple[Layout, ...]:
+        return self.query.layout, self.key.layout, self.value.layout, self.output
+
+    def map(self, change: Callable[[T], U]) -> Attention[U]:
+        """With `change` applied to each tensor, in the order of `tensors`."""
+
+        def changed(owner: Any, *names: str) -> Any:
+            present = [name for name in names if getattr(owner, name) is not None]
+            return replace(owner, **{name: change(getattr(owner, name)) for name in present})
+
+        query, key, value = (changed(x, "tensor") for x in (self.query, self.key, self.value))
+        result: Attention[U] = changed(self, "scales", "sinks")
+        terms = tuple(changed(term, "bias", "mask", "slopes", "offset") for term in self.terms)
+        return replace(result, query=query, key=key, value=value, terms=terms)

@@ -3,33 +3,21 @@
 from __future__ import annotations
 
 import math
-from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import partial
-from itertools import starmap
-from typing import cast
-
-import onnx
-import onnx_ir as ir
+from typing import Any, cast
 
 from fusion_pass import precision
 from fusion_pass.attention import Precision
 from fusion_pass.describe import describe
 from fusion_pass.errors import MissingRuntimeError, OptionError
-from fusion_pass.graph.onnx_convert import to_ir, to_proto
-from fusion_pass.graph.onnx_editor import Editor
-from fusion_pass.graph.onnx_load import ModelSource, load, name_of
-from fusion_pass.graph.onnx_view import read_view
+from fusion_pass.formats import TARGETS, open_draft
+from fusion_pass.formats.draft import Draft
+from fusion_pass.graph.sources import ModelSource, name_of
 from fusion_pass.graph.view import Graph
-from fusion_pass.lower import native
-from fusion_pass.lower.native_op import precisions
 from fusion_pass.match.site import Miss, Site
 from fusion_pass.match.sites import find_sites
 from fusion_pass.progress import Progress, silent
 from fusion_pass.report import Report, SiteReport
-from fusion_pass.runtime.library import has_bf16_products
-from fusion_pass.runtime.ort import onnxruntime
-from fusion_pass.verify.excerpt import Excerpts
 from fusion_pass.verify.given import Inputs, read_inputs
 from fusion_pass.verify.verifier import Verifier
 
@@ -43,11 +31,12 @@ class Options:
     inputs: Inputs | None = None
     verify: bool = True
     tolerance: float = DEFAULT_TOLERANCE
+    device: str | None = None
 
     def __post_init__(self) -> None:
-        if self.target not in (None, "native"):
+        if self.target not in (None, *TARGETS):
             raise OptionError(
-                f'the target "{self.target}" is not available; the only one is native'
+                f'the target "{self.target}" is not available; choose from {", ".join(TARGETS)}'
             )
         precision.validate(self.softmax_precision)
         if not isinstance(self.tolerance, int | float) or not 0 <= self.tolerance < math.inf:
@@ -58,26 +47,28 @@ class Options:
 class Analysis:
     """A model that has been read and matched, but not changed."""
 
-    proto: onnx.ModelProto
-    model: ir.Model
-    view: Graph
+    draft: Draft
     sites: list[Site]
     report: Report
 
+    @property
+    def view(self) -> Graph:
+        return self.draft.view
 
-def analyse(source: ModelSource, progress: Progress = silent) -> Analysis:
+
+def analyse(
+    source: ModelSource, progress: Progress = silent, options: Options | None = None
+) -> Analysis:
+    options = options or Options()
     progress("Reading", 0, 0)
-    proto = load(source)
-    model = to_ir(proto, name_of(source))
+    draft = open_draft(source, options.target, options.device)
     progress("Matching", 0, 0)
-    view = read_view(model)
-    found = find_sites(
-        view, partial(native.obstacle, model=model), name_masks=native.takes_named_masks(model)
-    )
-    report = Report(name_of(source), "native", [_entry(site) for site in found])
-    if count := len(precisions(proto)):
+    found = find_sites(draft.view, draft.obstacle, name_masks=draft.names_masks)
+    found = [site for site in found if not draft.is_settled(site.anchor)]
+    report = Report(name_of(source), draft.target, [_entry(site) for site in found])
+    if count := draft.fused_already:
         report.notes.append(f"the {count} fused ops that it has already are left as they are")
-    return Analysis(proto, model, view, [site for site in found if isinstance(site, Site)], report)
+    return Analysis(draft, [site for site in found if isinstance(site, Site)], report)
 
 
 def _entry(site: Site | Miss) -> SiteReport:
@@ -88,71 +79,53 @@ def _entry(site: Site | Miss) -> SiteReport:
     )
 
 
-def run(
-    source: ModelSource, options: Options, progress: Progress = silent
-) -> tuple[onnx.ModelProto, Report]:
-    analysis = analyse(source, progress)
-    model, view, report = analysis.model, analysis.view, analysis.report
+def run(source: ModelSource, options: Options, progress: Progress = silent) -> tuple[Any, Report]:
+    """The fused model is an onnx.ModelProto or an ov.Model, as the target has it."""
+    analysis = analyse(source, progress, options)
+    draft, view, report = analysis.draft, analysis.view, analysis.report
     entries = [entry for entry in report.sites if entry.fused]
     modes = precision.assign(options.softmax_precision, [entry.name for entry in entries])
     given = None if options.inputs is None else read_inputs(options.inputs, view)
-    report.verification.unchecked = (
-        _why_not_verify(options, modes) if entries else "nothing changed"
-    )
     if not entries:
-        return analysis.proto, report
-    verify = report.verification.unchecked is None
-    before = to_proto(model, analysis.proto) if verify else None
+        report.verification.unchecked = "nothing changed"
+        return draft.finish({}), report
+    report.verification.unchecked = _why_not_verify(draft, options, modes)
 
     progress("Rewriting", 0, 0)
-    editor, lowered = Editor(model, view), []
-    for site, entry, mode in zip(analysis.sites, entries, modes, strict=True):
+    sites = list(map(_with_precision, analysis.sites, modes))
+    evidence = draft.rewrite(sites, evidence=report.verification.unchecked is None)
+    for site, entry, mode in zip(sites, entries, modes, strict=True):
         entry.precision = mode
-        stored = cast(Precision, "fp32" if mode == precision.AUTO else mode)
-        op = native.lower(
-            editor, replace(site, attention=replace(site.attention, precision=stored))
-        )
-        lowered.append((site, op, [editor.replace(*pair) for pair in site.replacements]))
-    native.define_op(editor)
-    excerpts = list(starmap(Excerpts(model, view).cut, lowered)) if verify else []
-    editor.commit()
-    fused = to_proto(model, analysis.proto)
-
-    for site, entry in zip(analysis.sites, entries, strict=True):
-        if site.anchor.handle.graph is not None:
+        if draft.still_holds(site.anchor):
             entry.notes.append("the source's own nodes stay too, as other nodes need them")
-    if before is not None:
-        sites = list(zip(excerpts, entries, strict=True))
-        fused = Verifier(before, view, sites, given, options.tolerance, progress).verify(
-            fused, report
+    chosen = {}
+    if evidence:
+        report.notes += evidence.notes
+        if precision.AUTO in modes and not evidence.faster_modes:
+            report.notes.append("auto keeps fp32, as no faster mode can be measured here")
+        pairs = list(zip(evidence.excerpts, entries, strict=True))
+        verifier = Verifier(
+            evidence.source, view, pairs, given, evidence.faster_modes, options.tolerance, progress
         )
-    report.notes += _precision_notes({entry.precision for entry in entries})
-    return fused, report
+        chosen = verifier.verify(evidence.fused, report)
+    report.notes += draft.precision_notes({entry.precision for entry in entries})
+    return draft.finish(chosen), report
 
 
-def _why_not_verify(options: Options, modes: list[str]) -> str | None:
+def _with_precision(site: Site, mode: str) -> Site:
+    stored = cast(Precision, "fp32" if mode == precision.AUTO else mode)
+    return replace(site, attention=replace(site.attention, precision=stored))
+
+
+def _why_not_verify(draft: Draft, options: Options, modes: list[str]) -> str | None:
     if not options.verify:
         if precision.AUTO in modes:
             raise OptionError("auto chooses by measuring, so it needs verification to be on")
         return "verification was turned off"
     try:
-        onnxruntime()
+        draft.require_runtime()
     except MissingRuntimeError as error:
         if precision.AUTO in modes:
             raise MissingRuntimeError(f"auto chooses by measuring, but {error}") from error
         return str(error)
     return None
-
-
-def _precision_notes(modes: set[str | None]) -> list[str]:
-    """Where the kernel computes more precisely than it was asked to."""
-    notes = []
-    if "fp16" in modes:
-        notes.append("on CPUs, fp16 rounds only the probabilities; the products stay in fp32")
-    with suppress(MissingRuntimeError):
-        if "bf16" in modes and not has_bf16_products():
-            notes.append(
-                "this CPU has no AVX-512 bf16 instructions, so here bf16 rounds only the "
-                "probabilities; the products stay in fp32"
-            )
-    return notes

@@ -11,16 +11,15 @@ from functools import partial
 import numpy as np
 
 from fusion_pass.errors import ModelError
-from fusion_pass.graph.onnx_convert import to_ir
-from fusion_pass.graph.onnx_load import ModelSource, load, name_of
-from fusion_pass.graph.onnx_view import read_view
+from fusion_pass.formats.pair import open_pair
+from fusion_pass.graph.sources import ModelSource, name_of
 from fusion_pass.graph.view import Unknown
 from fusion_pass.progress import Progress, silent
-from fusion_pass.runtime.library import instruction_set
-from fusion_pass.runtime.ort import Feed, Runner
+from fusion_pass.runtime.ort import Feed
 from fusion_pass.verify.compare import difference
 from fusion_pass.verify.given import Inputs, read_inputs
 from fusion_pass.verify.samples import Sampler, Trial
+from fusion_pass.verify.subject import Run
 
 
 @dataclass(frozen=True)
@@ -28,7 +27,7 @@ class Timing:
     seconds: list[float]
     difference: float
     inputs: str
-    instruction_set: str
+    platform: str
 
 
 def medians(
@@ -53,16 +52,17 @@ def time_models(
     threads: int,
     runs: int,
     progress: Progress,
+    device: str | None = None,
 ) -> Timing:
     progress("Loading", 0, 0)
-    protos = [load(a), load(b)]
-    first, _ = map(to_ir, protos, (name_of(a), name_of(b)))
-    view = read_view(first)
+    pair = open_pair(a, b, device)
+    view = pair.view
     given = None if inputs is None else read_inputs(inputs, view)[0]
     runners, outputs, feed = [], [], given
-    for source, proto in zip((a, b), protos, strict=True):
+    for which, source in enumerate((a, b)):
         try:
-            runners.append(run := Runner(proto, optimize=True, threads=threads))
+            run, platform = pair.at_full_speed(which, threads)
+            runners.append(run)
             feed = _accepted(run, Sampler(view), trial) if feed is None else feed
             outputs.append(run(feed))
         except ModelError as error:
@@ -71,10 +71,10 @@ def time_models(
     seconds = medians([partial(run, feed) for run in runners], runs, progress)
     shapes = [f"{name} {'×'.join(map(str, np.shape(array)))}" for name, array in feed.items()]
     shown = ", ".join(shapes[:4]) + ", ..." * (len(shapes) > 4)
-    return Timing(seconds, difference(outputs[1], outputs[0]), shown, instruction_set())
+    return Timing(seconds, difference(outputs[1], outputs[0]), shown, platform)
 
 
-def _accepted(run: Runner, sampler: Sampler, trial: Trial) -> Feed:
+def _accepted(run: Run, sampler: Sampler, trial: Trial) -> Feed:
     failure = None
     for sample in sampler.samples(trial, search=False):
         try:

@@ -16,8 +16,9 @@ from fusion_pass.api import Result
 from fusion_pass.cli.terminal import is_standard_output, progress_bar, say, short_errors, show
 from fusion_pass.demo import demo_model
 from fusion_pass.errors import MissingRuntimeError, OptionError
-from fusion_pass.graph.onnx_load import ModelSource, load, weight_files
 from fusion_pass.graph.onnx_save import atomically
+from fusion_pass.graph.sources import ModelSource
+from fusion_pass.outputs import source_weights
 from fusion_pass.report import Report, render
 from fusion_pass.timing import time_models
 from fusion_pass.verify.pair import verify_pair
@@ -31,7 +32,9 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-Model = Annotated[Path, Argument(help="An ONNX file.", show_default=False, readable=False)]
+Model = Annotated[
+    Path, Argument(help="An ONNX file, or OpenVINO IR (.xml).", show_default=False, readable=False)
+]
 First = Annotated[Path, Argument(metavar="A", help="The original model.", readable=False)]
 Second = Annotated[Path, Argument(metavar="B", help="The fused model.", readable=False)]
 Inputs = Annotated[
@@ -41,6 +44,18 @@ Inputs = Annotated[
         help="Inputs to use instead of generated ones, as numpy.savez writes them. Each key is an "
         "input's name, or 0/name, 1/name and so on for several sets.",
     ),
+]
+Target = Annotated[
+    str | None,
+    Option(
+        metavar="T",
+        help="What to write. `native`, the default for ONNX, is our own op in ONNX. `openvino`, "
+        "the default for IR, is OpenVINO's stock op. `openvino-gpu` is our own op in IR.",
+    ),
+]
+Device = Annotated[
+    str | None,
+    Option(metavar="D", help="The OpenVINO device to run the fused model on, such as CPU or GPU."),
 ]
 ReportFile = Annotated[
     Path | None,
@@ -78,10 +93,7 @@ def fuse(
     output: Annotated[
         str, Option("--output", "-o", metavar="OUT", help="The file to write. It may be MODEL.")
     ],
-    target: Annotated[
-        str | None,
-        Option(metavar="T", help="What to write. `native`, the default, is our own SDPA op."),
-    ] = None,
+    target: Target = None,
     softmax_precision: Annotated[
         str,
         Option(
@@ -106,16 +118,18 @@ def fuse(
     verify: Annotated[
         bool, Option(help="Check each site, and the whole model, against the source.")
     ] = True,
+    device: Device = None,
 ) -> None:
     """Rewrite each attention into one fused op, check the result, and save it.
 
-    If the check finds a real difference, nothing is written. The output runs in any ONNX Runtime,
-    and on our kernel once the session registers `fusion_pass.library_path()`.
+    If the check finds a real difference, nothing is written. A `native` output runs in any ONNX
+    Runtime, and on our kernel once the session registers `fusion_pass.library_path()`. An
+    `openvino-gpu` output needs `fusion_pass.compile_openvino`.
     """
     with short_errors():
         _protect(report, model, output, inputs)
         precisions = _precisions(softmax_precision, site_precision or [])
-        options = pipeline.Options(target, precisions, inputs, verify, tolerance)
+        options = pipeline.Options(target, precisions, inputs, verify, tolerance, device)
         with progress_bar() as progress:
             result = Result(*pipeline.run(model, options, progress), model)
             progress("Saving", 0, 0)
@@ -124,7 +138,7 @@ def fuse(
 
 
 @app.command()
-def inspect(model: Model, report: ReportFile = None) -> None:
+def inspect(model: Model, report: ReportFile = None, target: Target = None) -> None:
     """List every attention site: what it is, or why it would be left alone.
 
     This neither runs nor changes the model.
@@ -132,21 +146,22 @@ def inspect(model: Model, report: ReportFile = None) -> None:
     with short_errors():
         _protect(report, model)
         with progress_bar() as progress:
-            found = pipeline.analyse(model, progress).report
+            found = pipeline.analyse(model, progress, pipeline.Options(target)).report
         found.verification.unchecked = "the model was only inspected"
         _publish(found, report)
 
 
 @app.command()
-def verify(a: First, b: Second, inputs: Inputs = None) -> None:
+def verify(a: First, b: Second, inputs: Inputs = None, device: Device = None) -> None:
     """Check that two models give the same outputs.
 
     A difference counts only if it is more than rounding in A's attention explains. `fuse` runs
-    this check too, along with a stricter one of each site.
+    this check too, along with a stricter one of each site. With IR or --device, both run in
+    OpenVINO in float32: A on the CPU, and B on the device.
     """
     with short_errors():
         with progress_bar() as progress:
-            summary = verify_pair(a, b, inputs, progress)
+            summary = verify_pair(a, b, inputs, progress, device)
         say(str(summary))
 
 
@@ -165,10 +180,15 @@ def bench(
         int, Option(min=0, max=4096, help="Threads for each model; 0 is one a core.")
     ] = 0,
     runs: Annotated[int, Option(min=1, help="Timed runs of each model.")] = 15,
+    device: Device = None,
 ) -> None:
-    """Time two models in turn in ONNX Runtime, with all its optimisations on."""
+    """Time two models in turn, with all the runtime's optimisations on.
+
+    That is ONNX Runtime, unless either model is IR or --device names an OpenVINO device for both.
+    """
     with short_errors():
-        _time(a, b, inputs, Trial(batch, length, "right" if padded else "none"), threads, runs)
+        trial = Trial(batch, length, "right" if padded else "none")
+        _time(a, b, inputs, trial, threads, runs, device)
 
 
 @app.command()
@@ -187,12 +207,18 @@ def demo() -> None:
 
 
 def _time(
-    a: ModelSource, b: ModelSource, inputs: Path | None, trial: Trial, threads: int, runs: int
+    a: ModelSource,
+    b: ModelSource,
+    inputs: Path | None,
+    trial: Trial,
+    threads: int,
+    runs: int,
+    device: str | None = None,
 ) -> None:
     with progress_bar() as progress:
-        timing = time_models(a, b, inputs, trial, threads, runs, progress)
+        timing = time_models(a, b, inputs, trial, threads, runs, progress, device)
     names = [os.fspath(m) if isinstance(m, Path) else n for m, n in ((a, "original"), (b, "fused"))]
-    say(f"Inputs: {timing.inputs}. Kernel: {timing.instruction_set}. Medians of {runs} runs:")
+    say(f"Inputs: {timing.inputs}. {timing.platform}. Medians of {runs} runs:")
     for name, seconds in zip(names, timing.seconds, strict=True):
         say(f"  {seconds * 1000:9.2f} ms  {name}")
     say(f"{names[1]} is {timing.seconds[0] / timing.seconds[1]:.2f}× as fast.", "bold")
@@ -219,7 +245,8 @@ def _protect(
         raise OptionError(f"{output}: holds the inputs; choose another name")
     if report:
         taken = [model, inputs, output, output and f"{output}.data"]
-        taken += weight_files(load(model)) if os.path.exists(report) else []  # noqa: PTH110
+        taken += [Path(output).with_suffix(".bin")] if output and output.endswith(".xml") else []
+        taken += source_weights(model) if os.path.exists(report) else []  # noqa: PTH110
         if real(report) in {real(path) for path in taken if path}:
             raise OptionError(f"{report}: the report needs a file of its own")
 

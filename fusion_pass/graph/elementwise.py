@@ -23,6 +23,7 @@ COMPARISONS: dict[str, Callable[..., Any]] = {
     "GreaterOrEqual": np.greater_equal,
     "Less": np.less,
     "LessOrEqual": np.less_equal,
+    "NotEqual": np.not_equal,  # OpenVINO's, as is FloorDiv
 }
 
 ELEMENTWISE: dict[str, Callable[..., Any]] = COMPARISONS | {
@@ -33,6 +34,7 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = COMPARISONS | {
     "Ceil": np.ceil,
     "Div": _divide,
     "Floor": np.floor,
+    "FloorDiv": np.floor_divide,
     "Log": np.log,
     "Max": lambda *xs: reduce(np.maximum, xs),
     "Min": lambda *xs: reduce(np.minimum, xs),

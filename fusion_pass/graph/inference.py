@@ -6,7 +6,7 @@ TorchScript exports. A fuser needs proofs, so the rules are our own; see facts.p
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import zip_longest
 
@@ -20,7 +20,7 @@ from fusion_pass.graph.view import Graph, Node, Unknown, Value, static
 Fallback = Callable[[Node], list[Inferred]]  # the format's own inference, for other ops
 
 # What a rule may raise on a malformed node. The runtime will report that node better than we can.
-_UNDECIDED = (Unknown, LookupError, ValueError, TypeError, OverflowError)
+UNDECIDED = (Unknown, LookupError, ValueError, TypeError, OverflowError)
 
 
 def infer(graph: Graph, fallback: Fallback) -> None:
@@ -44,7 +44,7 @@ def _infer_nodes(graph: Graph, fallback: Fallback) -> None:
 
 def _plain(node: Node, fallback: Fallback) -> list[Inferred]:
     if node.op in RULES:
-        with suppress(*_UNDECIDED):
+        with suppress(*UNDECIDED):
             result = RULES[node.op](node)
             return result if isinstance(result, list) else [result]
     return [] if node.op == "Constant" else fallback(node)
@@ -101,25 +101,38 @@ def _either(node: Node, one: Value | None, other: Value) -> Inferred:
 
 
 def _record(graph: Graph, value: Value, result: Inferred) -> None:
-    if result.dtype is not None:
+    if result.dtype is not None and not value.is_declared_right:
         value.dtype = result.dtype
     shape = result.shape
     if shape is None and value.declared is not None:
         shape = [None] * len(value.declared)  # declared sizes are often stale; ranks are not
     if shape is None:
         return
+    if value.is_declared_right and value.declared is not None:
+        shape = _with_declared(graph, shape, value.declared)
     value.shape = graph.facts.resolve_all(
         size if size is not None and _tractable(size) else graph.facts.axis(value, axis)
         for axis, size in enumerate(shape)
     )
     if result.content and value.dtype is not None and small(value.shape):
-        with suppress(*_UNDECIDED):
+        with suppress(*UNDECIDED):
             content = np.asarray(result.content()).reshape(tuple(map(static, value.shape)))
             if content.dtype != object or all(isinstance(x, int) for x in content.flat):
                 value.content = content.astype(value.dtype)
             elif all(map(_tractable, content.flat)):
                 value.content = content
     _name_elements(graph, value)
+
+
+def _with_declared(
+    graph: Graph, shape: Sequence[Size | None], declared: Sequence[int | str | None]
+) -> list[Size | None]:
+    if len(shape) != len(declared):
+        shape = [None] * len(declared)
+    for size, fixed in zip(shape, declared, strict=True):
+        if isinstance(fixed, int) and size is not None:
+            graph.facts.require_equal(size, fixed)
+    return [n if isinstance(n, int) else size for size, n in zip(shape, declared, strict=True)]
 
 
 def _name_elements(graph: Graph, value: Value) -> None:

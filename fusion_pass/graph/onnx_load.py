@@ -17,6 +17,7 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from fusion_pass.errors import ModelError, brief
+from fusion_pass.graph.sources import ModelSource, name_of
 
 PROTO_LIMIT = 2**31 - 1
 MAX_NESTING = 24  # of If and Loop bodies; protobuf itself stops near 32
@@ -26,15 +27,13 @@ _IMPOSTORS = {
     b"version https://git-lfs": "is a Git LFS pointer, not the file itself; run `git lfs pull`",
     b"<!doctype html": "is an HTML page; download the raw file instead",
     b"<html": "is an HTML page; download the raw file instead",
-    b"<?xml": "is XML; OpenVINO IR is not supported yet",
+    b"<?xml": "is XML, not ONNX; fusion_pass.compile_openvino runs OpenVINO IR",
     b"pk\x03\x04": "is a zip archive, such as a PyTorch checkpoint; export the model to ONNX first",
     b"\x80\x02": "is a Python pickle, such as a PyTorch checkpoint; export the model to ONNX first",
     b"\x80\x04": "is a Python pickle, such as a PyTorch checkpoint; export the model to ONNX first",
     b"gguf": "is a GGUF file; export the model to ONNX first",
     b"\x1f\x8b": "is compressed with gzip; unpack it first",
 }
-
-ModelSource = str | os.PathLike[str] | onnx.ModelProto
 
 
 @dataclass(frozen=True)
@@ -56,10 +55,6 @@ class Extent:
                     yield chunk
         except OSError as error:
             raise ModelError(f"{self.path}: cannot read the weights: {brief(error)}") from error
-
-
-def name_of(model: ModelSource) -> str:
-    return "the model" if isinstance(model, onnx.ModelProto) else os.fspath(model)
 
 
 def load(model: ModelSource) -> onnx.ModelProto:
@@ -174,6 +169,8 @@ def _parse(path: Path) -> onnx.ModelProto:
         with path.open("rb") as file:
             if cause := _impostor(file.read(256)):
                 raise ModelError(f"{path}: {cause}")
+        if path.suffix == ".bin" and (model := path.with_suffix(".xml")).is_file():
+            raise ModelError(f'{path}: holds the weights of an OpenVINO model; pass "{model.name}"')
         if path.stat().st_size > PROTO_LIMIT:
             raise ModelError(
                 f"{path}: is over 2 GB, so it is not an ONNX model; is it the weights?"

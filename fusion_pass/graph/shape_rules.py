@@ -104,9 +104,9 @@ def _on_sizes(facts: Facts, op: str, a: Size, b: Size = 0, c: Size = 0) -> Size:
         answers = {bool(COMPARISONS[op](s, 0)) for s in signs + [0] * (not below and not above)}
         if len(answers) == 1:
             return answers.pop()
-    if op in ("Div", "Mod") and facts.at_least(a, 0) and facts.at_least(b, 0):
+    if op in ("Div", "FloorDiv", "Mod") and facts.at_least(a, 0) and facts.at_least(b, 0):
         quotient = facts.quotient(a, b, exact=False)
-        return quotient if op == "Div" else a - b * quotient
+        return a - b * quotient if op == "Mod" else quotient
     results: dict[str, Callable[[], Size]] = {
         "Add": lambda: a + b,
         "Cast": lambda: a,
@@ -180,9 +180,10 @@ def arange(node: Node) -> Inferred:
     if node[0].dtype is None or node[0].dtype.kind != "i":
         # Exporters write arange(n, dtype=float) as a Range up to Cast(n).
         cast = node[1].producer
-        if (node[0].number, node[2].number) != (0, 1) or not cast or cast.op != "Cast":
+        if (node[0].number, node[2].number) != (0, 1):
             raise Unknown
-        return Inferred(node[0].dtype, _natural(node, node.graph.elements(cast[0])))
+        limit_value = cast[0] if cast and cast.op == "Cast" else node[1]
+        return Inferred(node[0].dtype, _natural(node, node.graph.elements(limit_value)))
     (start,), (limit,), (step,) = (node.graph.elements(node[i]) for i in range(3))
     facts, stride = node.graph.facts, abs(static(step))
     span = facts.maximum(limit - start if static(step) > 0 else start - limit, 0)
@@ -249,7 +250,7 @@ def squeeze(node: Node) -> Inferred:
 
 
 def permutation(node: Node) -> tuple[int, ...]:
-    return tuple(node.attributes.get("perm") or reversed(range(len(_shape(node)))))
+    return tuple(node.integers("perm", 1) or reversed(range(len(_shape(node)))))
 
 
 @infers("Transpose")
@@ -266,6 +267,7 @@ def transpose(node: Node) -> Inferred:
 def expand(node: Node) -> Inferred:
     wanted = tuple(_natural(node, node.graph.elements(node[1])))
     shape = _broadcast(node.graph.facts, [_shape(node), wanted])
+    shape = wanted if node.attributes.get("exact") else shape  # OpenVINO's one-way broadcast
     return Inferred(
         node[0].dtype, shape, lambda: np.broadcast_to(_content(node), tuple(map(static, shape)))
     )

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fusion_pass.graph.facts import Facts
-from fusion_pass.graph.sizes import Size
+from fusion_pass.graph.sizes import Shape, Size
 from fusion_pass.graph.view import Node, Unknown, normal_axis
 
 _FAR = 2**31 - 1  # exporters write this, or more, for an open end
@@ -25,12 +26,19 @@ def cuts(node: Node) -> dict[int, Cut]:
     starts, ends = node.sizes("starts", 1), node.sizes("ends", 2)
     if starts is None or ends is None:
         raise Unknown(f"{node} has no bounds")
+    starts = _opened(starts, node.attributes.get("open_starts", ()), 0)
+    ends = _opened(ends, node.attributes.get("open_ends", ()), _FAR)
     axes = node.integers("axes", 3) or range(len(starts))
     steps = node.integers("steps", 4) or [1] * len(starts)
     return {
         normal_axis(axis, len(shape)): _cut(node.graph.facts, shape[axis], start, end, step)
         for axis, start, end, step in zip(axes, starts, ends, steps, strict=True)
     }
+
+
+def _opened(bounds: Shape, flags: Sequence[int], end: int) -> Shape:
+    """OpenVINO's StridedSlice has a flag for each bound that it ignores."""
+    return tuple(end if i < len(flags) and flags[i] else bound for i, bound in enumerate(bounds))
 
 
 def _cut(facts: Facts, size: Size, start: Size, end: Size, step: int) -> Cut:

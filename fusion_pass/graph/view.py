@@ -46,6 +46,8 @@ class Value:
     consumers: list[Node] = field(default_factory=list)
     is_output: bool = False
     has_default: bool = False  # for an input that the caller may leave out
+    aliases: list[str] = field(default_factory=list)  # other names that an input answers to
+    is_declared_right: bool = False  # the type and the fixed sizes were inferred, not just stated
 
     def __repr__(self) -> str:
         return f"Value({self.name!r}, {self.shape})"
@@ -77,9 +79,10 @@ class Node:
     outputs: list[Value]
     attributes: dict[str, Any]
     subgraphs: list[Graph] = field(default_factory=list)
+    kind: str | None = None  # the format's own name for the op, if it has another
 
     def __repr__(self) -> str:
-        return f'{self.op} "{self.name}"'
+        return f'{self.kind or self.op} "{self.name}"'
 
     def __getitem__(self, index: int) -> Value:
         """A required input."""

@@ -47,7 +47,7 @@ def lower(editor: Editor, site: Site) -> ir.Node:
     """Adds the op beside the nodes that it is to replace."""
     writer = editor.writer(site.anchor)
     inputs = [None if x is None else writer.write(x) for x in site.attention.tensors]
-    attention, build = site.attention, writer.build
+    attention, build = site.attention, editor.builder(site.anchor.handle)
     if build.opset < 9:  # the body cannot read merged_heads, so the heads are split outside the op
         for index, operand in enumerate((attention.query, attention.key, attention.value)):
             if heads := operand.layout.merged_heads:

@@ -13,7 +13,8 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from fusion_pass.attention import Attention, Layout
+from fusion_pass.attention import Action, Attention, Layout, Operand, Term
+from fusion_pass.errors import ModelError
 from fusion_pass.graph.onnx_convert import DOMAIN
 from fusion_pass.graph.onnx_load import all_nodes, copy
 from fusion_pass.graph.view import DType
@@ -59,6 +60,51 @@ def _into_logical(layout: Layout) -> list[int]:
 
 def _bound(bound: int | None) -> int:
     return UNBOUNDED if bound is None else bound
+
+
+def described(node: onnx.NodeProto, proto: onnx.ModelProto) -> Attention[str]:
+    """The inverse of `attributes`, with the names of the node's inputs for tensors."""
+    if any(x.domain == DOMAIN and x.version != VERSION for x in proto.opset_import):
+        raise ModelError("the model was fused by a newer release of fusion-pass")
+    try:
+        stored = {a.name: onnx.helper.get_attribute_value(a) for a in node.attribute}
+        heads, table, fills, guard = (
+            onnx.numpy_helper.to_array(stored[name]).tolist()
+            for name in ("merged_heads", "terms", "fills", "nan_guard")
+        )
+        given = (name or None for name in node.input)
+        inputs = dict(zip(input_names(len(table)), given, strict=False))
+        orders = ["".join("bhsd"[stored[f"{x}_axes"].index(i)] for i in range(4)) for x in OPERANDS]
+        layouts = map(Layout, orders, heads)
+        query, key, value = map(Operand, node.input[:3], layouts)
+        terms = [
+            Term(
+                bias=inputs.get(f"bias{index}"),
+                mask=inputs.get(f"mask{index}"),
+                slopes=inputs.get(f"slopes{index}"),
+                offset=inputs.get(f"offset{index}"),
+                left=None if left == UNBOUNDED else left,
+                right=None if right == UNBOUNDED else right,
+                from_end=bool(from_end),
+                absolute=bool(absolute),
+                action=Action(action),
+                fill=fills[index],
+            )
+            for index, (action, left, right, from_end, absolute) in enumerate(table)
+        ]
+        return Attention(
+            *(query, key, value),
+            output=Layout("".join("bhsd"[axis] for axis in stored["output_axes"]), heads[3]),
+            scale=stored["scale"],
+            scales=inputs.get("scales"),
+            softcap=stored["softcap"],
+            terms=tuple(terms),
+            sinks=inputs.get("sinks"),
+            nan_guard=bool(guard),
+            precision=stored["softmax_precision"].decode(),
+        )
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise ModelError(f'the fused op "{node.name}" is malformed') from error
 
 
 def precisions(proto: onnx.ModelProto) -> list[str]:

@@ -15,6 +15,7 @@ MAX_CANDIDATES = 4
 
 _ROUNDING = frozenset({"QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"})
 _ROUNDING |= {f"com.microsoft.{op}" for op in _ROUNDING}
+_ROUNDING |= {"openvino.FakeQuantize", "openvino.FakeConvert"}
 _INTEGER_PRODUCTS = frozenset({"MatMulInteger", "QLinearMatMul"})
 _PASSING = RESHAPES | {"Cast", "CastLike", "Dropout", "Transpose"}
 

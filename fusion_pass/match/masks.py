@@ -189,6 +189,8 @@ class MaskReader:
         return result
 
     def apply(self, op: str, *inputs: Recipe, dtype: DType | None = None) -> Recipe:
+        if op == "NotEqual":
+            return self.algebra("Not", self.apply("Equal", *inputs))
         if op not in COMPARISONS or all(x.op == "Constant" for x in inputs):
             return self.algebra(op, *inputs, dtype=dtype)
         if named := compare(self.algebra, op, *inputs):
@@ -238,6 +240,7 @@ def counted(reader: MaskReader, node: Node, window: Window) -> Recipe:
     start, step = (reader.broadcast(node[i], window, (1,)) for i in (0, 2))
     if linear(start) is None or linear(step) is None:
         raise Unknown
+    start, step = algebra.cast(start, dtype), algebra.cast(step, dtype)
     return algebra(
         "Add", algebra("Mul", algebra.cast(reader.position(window[0]), dtype), step), start
     )
@@ -280,6 +283,32 @@ def picked(reader: MaskReader, node: Node, window: Window) -> Recipe:
     wrapped = algebra("Add", given, recipe.size(shape[axis]))
     picks = algebra("Where", reader.apply("Less", given, recipe.size(0)), wrapped, given)
     return reader.read(node[0], (*window[:axis], Index(picks=picks), *window[end:]))
+
+
+@reads("GatherND")
+def picked_in_order(reader: MaskReader, node: Node, window: Window) -> Recipe:
+    """mask[arange(b), arange(j)] is the mask itself."""
+    *outer, depth = reader.graph.shape(node[1])
+    if node.attributes.get("batch_dims") or not isinstance(depth, int):
+        raise Unknown
+    indices = []
+    for coordinate in range(depth):
+        form = linear(reader.read(node[1], (*window[: len(outer)], Index((), coordinate))))
+        if form is None or not reader.graph.facts.at_least(form.constant, 0):
+            raise Unknown
+        match form.parts:
+            case []:
+                indices.append(Index((), form.constant))
+            case [(part, 1)] if part.op == "Positions":
+                piece = Piece(ROLES[part.detail], part.shape[part.detail])
+                indices.append(Index((piece,), form.constant))
+            case _:
+                raise Unknown
+    moved = (*indices, *window[len(outer) :])
+    roles = [piece.role for index in moved for piece in index.pieces]
+    if len(set(roles)) < len(roles):  # a diagonal
+        raise Unknown
+    return reader.read(node[0], moved)
 
 
 @reads("Transpose")

@@ -16,8 +16,9 @@ import numpy as np
 import onnx
 
 from fusion_pass.errors import MissingRuntimeError, ModelError, OptionError, brief
-from fusion_pass.graph.onnx_load import ModelSource, load, name_of
+from fusion_pass.graph.onnx_load import load
 from fusion_pass.graph.onnx_save import fits_one_file, save
+from fusion_pass.graph.sources import ModelSource, name_of
 from fusion_pass.graph.view import HALVES, Array
 from fusion_pass.runtime.library import library_path
 

@@ -17,13 +17,13 @@ def choose(
     site_errors: Mapping[str, Mapping[str, float]],
     acceptable: Callable[[Mapping[str, str]], bool],
 ) -> dict[str, str]:
-    """Upgrades the sites in `site_errors`, which holds their errors in each faster mode.
+    """Upgrades the sites in `site_errors`, which holds their errors in each mode, slowest first.
 
     The least affected sites go first, and bisection finds how many the model can bear, so the
     model is run a logarithmic number of times. What is returned has been seen to be acceptable.
     """
     chosen, open_sites = dict(modes), list(site_errors)
-    for mode in faster_modes():
+    for mode in (mode for mode in next(iter(site_errors.values()), ()) if mode != "fp32"):
         open_sites.sort(key=lambda site: site_errors[site][mode])
         good, bad = 0, len(open_sites) + 1
         count = len(open_sites)

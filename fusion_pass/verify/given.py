@@ -29,6 +29,8 @@ def read_inputs(inputs: Inputs, graph: Graph) -> list[Feed]:
         raise ModelError("inputs must be an .npz file, a dict of arrays, or a list of such dicts")
     if not feeds:
         raise ModelError(f"{where}: holds no arrays")
+    names = {alias: value.name for value in graph.inputs for alias in value.aliases}
+    feeds = [{names.get(name, name): x for name, x in feed.items()} for feed in feeds]
     for feed in feeds:
         if unknown := [name for name in feed if name not in declared]:
             raise ModelError(

@@ -142,7 +142,8 @@ class Sampler:
             return data
         if value.dtype == BOOL:
             return np.full(shape, trial.padding != "left")
-        if len(shape) == 1 and shape[0] == trial.batch:
+        reorders = any(n.op == "Gather" and n.optional(1) is value for n in value.readers)
+        if len(shape) == 1 and shape[0] == trial.batch and not reorders:
             return np.asarray(_padding((trial.batch, trial.length), trial.padding).sum(axis=1))
         return np.arange(shape[0]) if len(shape) == 1 else np.ones(shape)
 

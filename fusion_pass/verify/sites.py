@@ -11,19 +11,16 @@ from fusion_pass import reference
 from fusion_pass.attention import Layout, Operand
 from fusion_pass.errors import MismatchError, ModelError
 from fusion_pass.graph.view import HALVES, Array, Unknown
-from fusion_pass.lower.native_op import with_precisions
 from fusion_pass.precision import BOUNDS
-from fusion_pass.runtime.ort import Feed, Runner
+from fusion_pass.runtime.ort import Feed
 from fusion_pass.verify import memory
 from fusion_pass.verify.compare import difference, is_telling
-from fusion_pass.verify.excerpt import Excerpt
+from fusion_pass.verify.excerpt import Excerpt, output_name
 from fusion_pass.verify.samples import TRIALS, Sampler
-from fusion_pass.verify.variants import as_specified, nudged_inputs, widened, widened_feed
+from fusion_pass.verify.variants import nudged_inputs, widened_feed
 
 ROUNDING = 2e-5  # two orders of summation in float32, relative to the largest output
-_LEAST_NUDGE = (
-    2**-15
-)  # large enough to flip the rounding of a score that a fill of -10000 is added to
+_LEAST_NUDGE = 2**-15  # enough to flip the rounding of a score that -10000 is added to
 
 
 @dataclass(frozen=True)
@@ -35,11 +32,9 @@ class Measurement:
 class SiteCheck:
     """Raises ModelError if the source's subgraph cannot be run."""
 
-    def __init__(
-        self, excerpt: Excerpt, captured: Sequence[Feed], sampler: Sampler, *, library: bool
-    ) -> None:
-        self._excerpt, self._library = excerpt, library
-        self._source = Runner(as_specified(widened(excerpt.source)), library=False)
+    def __init__(self, excerpt: Excerpt, captured: Sequence[Feed], sampler: Sampler) -> None:
+        self._excerpt = excerpt
+        self._source = excerpt.source.widened().runner()
         self._runs: list[tuple[Feed, dict[str, Array]]] = []
         names = [value.name for value in excerpt.inputs]
         self.captured = bool(captured) and all(name in captured[0] for name in names)
@@ -76,8 +71,7 @@ class SiteCheck:
         excerpt, name = self._excerpt, self._excerpt.site.anchor.name
         worst = largest = 0.0
         try:
-            fused = with_precisions(widened(excerpt.fused), {excerpt.op_name: mode})
-            run = Runner(fused, library=self._library)
+            run = excerpt.fused.widened().with_precisions({excerpt.op_name: mode}).runner()
             results = [run(feed) for feed, _ in self._runs]
         except ModelError as error:
             if excerpt.needs_more and not self.captured:
@@ -88,7 +82,8 @@ class SiteCheck:
             if found > allowed and found > allowed + 4 * self._sensitivity(feed, want, mode):
                 raise MismatchError(f'site "{name}" differs from its source by {found:.1e}')
             worst = max(worst, found)
-            largest = max(largest, self._largest_score(*list(got.values())[-2:]))
+            query, key = (got[output_name(len(want) + index)] for index in range(2))
+            largest = max(largest, self._largest_score(query, key))
         return Measurement(worst, largest)
 
     def _sensitivity(self, feed: Feed, want: dict[str, Array], mode: str) -> float:

@@ -1,4 +1,4 @@
-"""Altered copies of a source model, which verification compares against."""
+"""Altered copies of an ONNX model and of inputs, which verification compares against."""
 
 from __future__ import annotations
 
@@ -15,8 +15,8 @@ from fusion_pass.graph.onnx_load import all_nodes, all_tensors, copy, graphs, in
 from fusion_pass.graph.onnx_view import read_view, standard_opset, tensor_type
 from fusion_pass.graph.view import HALVES, Array, Value, is_float
 from fusion_pass.runtime.ort import Feed
+from fusion_pass.verify.subject import NUDGE
 
-NUDGE = "fusion_pass/nudge"
 _SPECIFIED = "fusion_pass.specified"
 _HALF_TYPES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 

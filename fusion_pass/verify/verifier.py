@@ -5,59 +5,49 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-import onnx
-
-from fusion_pass.errors import MissingRuntimeError, ModelError
+from fusion_pass.errors import ModelError
 from fusion_pass.graph.view import Graph
-from fusion_pass.lower.native_op import with_precisions
 from fusion_pass.precision import AUTO, BOUNDS, FP16_MAX
 from fusion_pass.progress import Progress
 from fusion_pass.report import Report, SiteReport, Verification
-from fusion_pass.runtime.library import library_path
 from fusion_pass.runtime.ort import Feed
 from fusion_pass.verify import auto
 from fusion_pass.verify.compare import difference
 from fusion_pass.verify.excerpt import Excerpt
 from fusion_pass.verify.samples import Sampler
 from fusion_pass.verify.sites import ROUNDING, Measurement, SiteCheck
+from fusion_pass.verify.subject import Subject
 from fusion_pass.verify.whole import Baseline, Uncheckable
 
 
 @dataclass
 class Verifier:
-    source: onnx.ModelProto
+    source: Subject
     view: Graph
     sites: Sequence[tuple[Excerpt, SiteReport]]
     given: Sequence[Feed] | None
+    faster_modes: Sequence[str]  # those that `auto` may try, slowest first
     tolerance: float
     progress: Progress
 
-    def verify(self, fused: onnx.ModelProto, report: Report) -> onnx.ModelProto:
-        """Returns the fused model with each `auto` settled. Raises MismatchError."""
-        library = _has_library(report)
+    def verify(self, fused: Subject, report: Report) -> dict[str, str]:
+        """Returns the mode that each op with `auto` is to get. Raises MismatchError."""
         sampler = Sampler(self.view, (excerpt.site for excerpt, _ in self.sites))
         baseline, unchecked = None, None
         self.progress("Running the source", 0, 0)
         try:
-            baseline = Baseline(
-                self.source,
-                self.view,
-                sampler,
-                self.given,
-                library=library,
-                capture=self._captures(),
-            )
+            baseline = Baseline(self.source, self.view, sampler, self.given, self._captures())
             baseline.require_repeatable()
         except Uncheckable as reason:
             unchecked = str(reason)
         except ModelError as error:
             raise ModelError(f"{report.model}: the inputs do not fit it: {error}") from error
 
-        measured = self._check_sites(baseline, sampler, library)
+        measured = self._check_sites(baseline, sampler)
         whole = None if unchecked else baseline
         modes = self._settle(fused, measured, whole)
-        if any(entry.precision == AUTO for _, entry in self.sites):
-            fused = with_precisions(fused, modes)
+        chosen = {x.op_name: modes[x.op_name] for x, entry in self.sites if entry.precision == AUTO}
+        fused = fused.with_precisions(chosen) if chosen else fused
         for excerpt, entry in self.sites:
             entry.precision = modes[excerpt.op_name]
             if found := measured[excerpt.op_name].get(entry.precision):
@@ -67,9 +57,9 @@ class Verifier:
                         f"its scores reach {found.largest_score:.3g}, which overflows float16"
                     )
         report.verification = self._compare(whole, fused) if whole else Verification(unchecked)
-        return fused
+        return chosen
 
-    def _compare(self, baseline: Baseline, fused: onnx.ModelProto) -> Verification:
+    def _compare(self, baseline: Baseline, fused: Subject) -> Verification:
         self.progress("Running the fused model", 0, 0)
         outputs = [excerpt.site.replacements[0][0] for excerpt, _ in self.sites]
         # The nudge is one ulp, unless a lossy mode or an ill-conditioned site has shown more.
@@ -90,32 +80,33 @@ class Verifier:
         }
 
     def _check_sites(
-        self, baseline: Baseline | None, sampler: Sampler, library: bool
+        self, baseline: Baseline | None, sampler: Sampler
     ) -> dict[str, dict[str, Measurement]]:
         """For each op, a measurement in every mode that it may get."""
         measured: dict[str, dict[str, Measurement]] = {}
+        # Each run starts from the initial state, so only generated tensors can fill a KV cache.
+        stateful = any(node.op == "openvino.ReadValue" for node in self.view.nodes)
+        tensors = baseline.tensors if baseline and not stateful else []
         for index, (excerpt, entry) in enumerate(self.sites):
             self.progress("Checking sites", index, len(self.sites))
             measured[excerpt.op_name] = results = {}
             # A branch may be invalid for the inputs of a run that did not take it.
-            captured = (
-                baseline.tensors if baseline and excerpt.site.anchor.graph is self.view else []
-            )
+            captured = tensors if excerpt.site.anchor.graph is self.view else []
             mode = _first_mode(entry)
             try:
-                check = SiteCheck(excerpt, captured, sampler, library=library)
+                check = SiteCheck(excerpt, captured, sampler)
                 results[mode] = check.measure(mode)
             except ModelError as error:
                 entry.notes.append(f"not checked: {error}")
                 continue
             entry.checked_on = "captured" if check.captured else "generated"
-            if entry.precision == AUTO and library and results[mode].largest_score <= FP16_MAX:
-                results |= {faster: check.measure(faster) for faster in auto.faster_modes()}
+            if entry.precision == AUTO and results[mode].largest_score <= FP16_MAX:
+                results |= {faster: check.measure(faster) for faster in self.faster_modes}
         return measured
 
     def _settle(
         self,
-        fused: onnx.ModelProto,
+        fused: Subject,
         measured: Mapping[str, Mapping[str, Measurement]],
         baseline: Baseline | None,
     ) -> dict[str, str]:
@@ -134,24 +125,15 @@ class Verifier:
                 errors,
                 lambda trial: all(errors[op][trial[op]] <= self.tolerance for op in errors),
             )
-        want = baseline.run(with_precisions(fused, dict.fromkeys(modes, "fp32")))
+        want = baseline.run(fused.with_precisions(dict.fromkeys(modes, "fp32")))
         return auto.choose(
             modes,
             errors,
             lambda trial: (
-                difference(baseline.run(with_precisions(fused, trial)), want) <= self.tolerance
+                difference(baseline.run(fused.with_precisions(trial)), want) <= self.tolerance
             ),
         )
 
 
 def _first_mode(entry: SiteReport) -> str:
     return "fp32" if entry.precision in (AUTO, None) else str(entry.precision)
-
-
-def _has_library(report: Report) -> bool:
-    try:
-        library_path()
-    except MissingRuntimeError as error:
-        report.notes.append(f"the op's function body was checked, not the kernel: {error}")
-        return False
-    return True

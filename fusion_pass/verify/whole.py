@@ -7,16 +7,16 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import onnx
 
 from fusion_pass.errors import MismatchError, ModelError
-from fusion_pass.graph.onnx_save import weight_bytes
 from fusion_pass.graph.view import HALVES, Graph, Node, Unknown, Value
 from fusion_pass.report import Verification
-from fusion_pass.runtime.ort import Feed, Runner
-from fusion_pass.verify import memory, variants
+from fusion_pass.runtime.ort import Feed
+from fusion_pass.verify import memory
 from fusion_pass.verify.compare import difference, is_telling
 from fusion_pass.verify.samples import TRIALS, Sampler
+from fusion_pass.verify.subject import NUDGE, Run, Subject
+from fusion_pass.verify.variants import nudged_inputs, widened_feed
 
 TOLERANCE = 1e-4  # a difference that needs no explaining, relative to an output's largest value
 _ONE_ULP = {np.dtype(np.float32): 2**-23, HALVES[0]: 2**-10, HALVES[1]: 2**-7}
@@ -29,7 +29,8 @@ class Uncheckable(Exception):
 def draws_random_numbers(node: Node) -> bool:
     if node.op == "Dropout":
         return node.optional(2) is not None and node[2].number != 0
-    return node.op.startswith("Random") or node.op in ("Bernoulli", "Multinomial")
+    op = node.op.removeprefix("openvino.")
+    return op.startswith("Random") or op in ("Bernoulli", "Multinomial")
 
 
 class Baseline:
@@ -37,22 +38,19 @@ class Baseline:
 
     def __init__(
         self,
-        proto: onnx.ModelProto,
+        source: Subject,
         view: Graph,
         sampler: Sampler,
         given: Sequence[Feed] | None,
-        *,
-        library: bool,
         capture: Iterable[str] = (),
     ) -> None:
-        if not memory.fits(weight_bytes(proto)):
+        if not memory.fits(source.weight_bytes()):
             raise Uncheckable("its weights are too large to run in this machine's memory")
-        self._proto, self._view, self._library = variants.as_specified(proto), view, library
-        self._outputs = [value.name for value in proto.graph.output]
+        self._source, self._view, self._outputs = source, view, source.output_names()
         self.feeds: list[Feed] = []
         self.tensors: list[dict[str, Any]] = []  # for each feed: it, the outputs and the captured
         try:
-            run = Runner(variants.exposing(self._proto, capture), library=library)
+            run = source.exposing(capture).runner()
         except ModelError as error:
             raise Uncheckable(str(error)) from error
         for feed in given or ():
@@ -61,11 +59,11 @@ class Baseline:
             self._generate(run, sampler)
         self._summary = Verification(None, "given" if given else "generated", len(self.feeds))
 
-    def _add(self, run: Runner, feed: Feed) -> None:
+    def _add(self, run: Run, feed: Feed) -> None:
         self.tensors.append({**feed, **run(feed)})
         self.feeds.append(feed)
 
-    def _generate(self, run: Runner, sampler: Sampler) -> None:
+    def _generate(self, run: Run, sampler: Sampler) -> None:
         values = [value for node in self._view.nodes for value in node.outputs]
         failure = None
         for trial in TRIALS:
@@ -86,17 +84,15 @@ class Baseline:
         if node := next(filter(draws_random_numbers, self._view.all_nodes()), None):
             raise Uncheckable(f"it draws random numbers in {node}")
 
-    def run(self, proto: onnx.ModelProto) -> list[dict[str, Any]]:
+    def run(self, other: Subject) -> list[dict[str, Any]]:
         """Another model's outputs on the same inputs."""
         try:
-            run = Runner(variants.as_specified(proto), library=self._library)
+            run = other.runner()
             return [run(feed) for feed in self.feeds]
         except ModelError as error:
             raise MismatchError(f"it fails where the source runs: {error}") from error
 
-    def compare(
-        self, fused: onnx.ModelProto, tensors: Sequence[Value], nudge: float
-    ) -> Verification:
+    def compare(self, fused: Subject, tensors: Sequence[Value], nudge: float) -> Verification:
         """Each output is judged by itself, since one may amplify rounding and another not.
 
         `nudge` is the error that the source's `tensors` may have picked up, beyond one ulp.
@@ -113,28 +109,38 @@ class Baseline:
             # A 16-bit source may itself be far from the truth, and we may be nearer.
             allowed, wide_errors = max(TOLERANCE, 8 * ulp), self._errors(got, truth)
             if wide := max(wide_errors.values()) < max(errors.values()) or blank:
-                errors, want, feeds = wide_errors, truth, list(map(variants.widened_feed, feeds))
+                errors, want, feeds = wide_errors, truth, list(map(widened_feed, feeds))
         summary = replace(self._summary, error=max(errors.values()), against_float32=wide)
         if self._is_blank(want):
             raise Uncheckable("its outputs hold no finite value on these inputs")
         doubtful = {name: error for name, error in errors.items() if error > allowed}
         if not doubtful:
             return summary
+        nudged = self._source.nudged(tensors)
+        run = (nudged.widened() if wide else nudged).runner()
+        sensitivity = self._explain(doubtful, run, feeds, want, tensors, max(ulp, nudge))
+        return replace(summary, sensitivity=sensitivity)
 
-        nudged = variants.nudged(self._proto, tensors)
-        run = Runner(variants.widened(nudged) if wide else nudged, library=self._library)
+    def _explain(
+        self,
+        doubtful: dict[str, float],
+        run: Run,
+        feeds: Sequence[Feed],
+        want: Sequence[Feed],
+        tensors: Sequence[Value],
+        least: float,
+    ) -> float:
+        """How far nudges move the worst of these outputs. Raises if that leaves one unexplained."""
         moved, rng = dict.fromkeys(doubtful, 0.0), np.random.default_rng(0)
-        for size in _nudges(max(ulp, nudge)):
-            amount = {variants.NUDGE: np.array(size, np.float32)}
-            results = [
-                run({**variants.nudged_inputs(f, tensors, size, rng), **amount}) for f in feeds
-            ]
+        for size in _nudges(least):
+            amount = {NUDGE: np.array(size, np.float32)}
+            results = [run({**nudged_inputs(f, tensors, size, rng), **amount}) for f in feeds]
             for name, movement in self._errors(results, want).items():
                 if name in moved and np.isfinite(movement):
                     moved[name] = max(moved[name], movement)
             unexplained = [name for name, error in doubtful.items() if error > 4 * moved[name]]
             if not unexplained:
-                return replace(summary, sensitivity=moved[max(doubtful, key=doubtful.__getitem__)])
+                return moved[max(doubtful, key=doubtful.__getitem__)]
         name = unexplained[0]
         if not np.isfinite(doubtful[name]):
             raise MismatchError(f'the output "{name}" has another shape, or is not finite')
@@ -153,11 +159,11 @@ class Baseline:
         }
 
     def _float32_results(self) -> list[dict[str, Any]] | None:
-        if not variants.has_halves(self._proto) or not memory.fits(2 * weight_bytes(self._proto)):
+        if not self._source.has_halves() or not memory.fits(2 * self._source.weight_bytes()):
             return None
         try:
-            run = Runner(variants.widened(self._proto), library=self._library)
-            return [run(variants.widened_feed(feed)) for feed in self.feeds]
+            run = self._source.widened().runner()
+            return [run(widened_feed(feed)) for feed in self.feeds]
         except ModelError:
             return None
 

@@ -93,8 +93,22 @@ def scaling(arguments: argparse.Namespace) -> None:
     scaling.report(arguments.threads)
 
 
+def gpu(arguments: argparse.Namespace) -> None:
+    """one attention of each kind in OpenVINO's GPU plugin, against its own two ways"""
+    from tools.bench import openvino_gpu
+
+    openvino_gpu.report(arguments.device, arguments.rounds, arguments.only)
+
+
+def openvino(arguments: argparse.Namespace) -> None:
+    """MiniLM in OpenVINO, unfused and for both targets"""
+    from tools.bench import openvino_whole
+
+    openvino_whole.report(arguments.device, arguments.rounds)
+
+
 def main() -> None:
-    parts = {part.__name__: part for part in (kernels, precision, models, scaling)}
+    parts = {part.__name__: part for part in (kernels, precision, models, scaling, gpu, openvino)}
     parser = argparse.ArgumentParser("python -m tools.bench", description=__doc__)
     parser.add_argument(
         "part", choices=parts, help="; ".join(f"{n}: {p.__doc__}" for n, p in parts.items())
@@ -103,8 +117,10 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=9, help="turns that each entrant gets")
     parser.add_argument("--chart", type=Path, help="for kernels: also draw this .svg or .png")
+    parser.add_argument("--device", default="GPU", help="for gpu and openvino")
     arguments = parser.parse_args()
-    print(f"Kernel: {instruction_set()}. Threads: {arguments.threads}. Times are in ms.\n")
+    if arguments.part not in ("gpu", "openvino"):
+        print(f"Kernel: {instruction_set()}. Threads: {arguments.threads}. Times are in ms.\n")
     parts[arguments.part](arguments)
 
 

@@ -48,17 +48,28 @@ ROWS = (
     Row("decode", 1, 32, 8, 1, 4096, 128),
 )
 
+# For a data-centre GPU. The causal row's batch of 4 is cut to 1, as its peers index in 32 bits.
+GPU_ROWS = (
+    Row("encoder", 32, 12, 12, 128, 128, 64),
+    Row("padded", 16, 12, 12, 512, 512, 64, padded=True),
+    Row("vision", 64, 12, 12, 197, 197, 64),
+    Row("audio", 8, 12, 12, 1500, 1500, 64),
+    Row("alibi", 4, 32, 32, 2048, 2048, 128, causal=True, alibi=True),
+    Row("causal", 1, 32, 8, 4096, 4096, 128, causal=True),
+    Row("decode", 8, 32, 8, 1, 8192, 128),
+)
+
 
 class Data:
     """Random [B, H, S, D] tensors for a row, with its mask in every form that a peer may want."""
 
-    def __init__(self, row: Row) -> None:
+    def __init__(self, row: Row, *, rotate: bool = True) -> None:
         self.row, rng = row, np.random.default_rng(0)
         self.query = rng.standard_normal((row.batch, row.heads, row.queries, row.size), np.float32)
         shape = (2, row.batch, row.kv_heads, row.keys, row.size)
         self.sets = [
             rng.standard_normal(shape, np.float32)
-            for _ in range(ROTATED_SETS if row.queries == 1 else 1)
+            for _ in range(ROTATED_SETS if rotate and row.queries == 1 else 1)
         ]
         self.lengths = np.linspace(row.keys / 8, row.keys, row.batch).round().astype(np.int64)
         real = np.arange(row.keys) < self.lengths[:, None, None, None]
@@ -79,14 +90,22 @@ class Data:
     @cached_property
     def expected(self) -> np.ndarray:
         """For the first set of K and V, in float64."""
+        return self._attend(slice(None), slice(None))
+
+    @cached_property
+    def expected_sample(self) -> np.ndarray:
+        """The same for the first batch entry's first head alone."""
+        return self._attend(slice(1), slice(1))
+
+    def _attend(self, batch: slice, heads: slice) -> np.ndarray:
         row, (key, value) = self.row, self.sets[0]
         term = Term(
-            bias=self.padding if row.padded else None,
-            slopes=self.slopes if row.alibi else None,
+            bias=self.padding[batch] if row.padded else None,
+            slopes=self.slopes[:, heads] if row.alibi else None,
             right=0 if row.causal else None,
             fill=MIN,
         )
-        operands = map(Operand, (self.query, key, value))
+        operands = (Operand(x[batch, heads]) for x in (self.query, key, value))
         return reference.attend(Attention(*operands, scale=row.size**-0.5, terms=(term,)))
 
 

@@ -1,0 +1,26 @@
+"""Joins a format's reader, editor, targets and runtime into a `Draft` for the pipeline."""
+
+from __future__ import annotations
+
+from fusion_pass.errors import OptionError
+from fusion_pass.formats.draft import Draft
+from fusion_pass.formats.onnx import OnnxDraft
+from fusion_pass.graph.sources import ModelSource, is_openvino, name_of
+
+TARGETS = ("native", "openvino", "openvino-gpu")
+
+
+def open_draft(source: ModelSource, target: str | None = None, device: str | None = None) -> Draft:
+    """`device` is the OpenVINO device that is to check the fused model."""
+    target = target or ("openvino" if is_openvino(source) else "native")
+    if target != "native":
+        from fusion_pass.formats.openvino import OpenVinoDraft
+
+        return OpenVinoDraft(source, target, device or "CPU")
+    if is_openvino(source):
+        raise OptionError(
+            f"{name_of(source)}: is OpenVINO IR, so its target must be openvino or openvino-gpu"
+        )
+    if device is not None:
+        raise OptionError("a device can be chosen only for the targets openvino and openvino-gpu")
+    return OnnxDraft(source)

@@ -1,0 +1,53 @@
+"""What the pipeline needs from a format."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from fusion_pass.attention import Attention
+from fusion_pass.graph.recipe import Recipe
+from fusion_pass.graph.view import Graph, Node
+from fusion_pass.match.site import Site
+from fusion_pass.verify.excerpt import Excerpt
+from fusion_pass.verify.subject import Subject
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What verification compares."""
+
+    source: Subject
+    fused: Subject
+    excerpts: Sequence[Excerpt]  # one for each site
+    faster_modes: Sequence[str]  # those that `auto` may try, slowest first
+    notes: Sequence[str] = ()  # what the check cannot show
+
+
+class Draft(Protocol):
+    """A private copy of a model, on its way to one target."""
+
+    target: str
+    view: Graph
+    names_masks: bool  # the target can take a mask in parts
+    fused_already: int  # ops from an earlier fusion
+
+    def obstacle(self, attention: Attention[Recipe]) -> str | None:
+        """Why the target cannot take an attention, if it cannot."""
+
+    def is_settled(self, anchor: Node) -> bool:
+        """Whether a site is one of those that `fused_already` counts."""
+
+    def require_runtime(self) -> None:
+        """Raises MissingRuntimeError if the model cannot be run here."""
+
+    def rewrite(self, sites: Sequence[Site], *, evidence: bool) -> Evidence | None: ...
+
+    def still_holds(self, node: Node) -> bool: ...
+
+    def finish(self, modes: Mapping[str, str]) -> Any:
+        """The model, in which the named ops have these precisions."""
+
+    def precision_notes(self, modes: Collection[str | None]) -> list[str]:
+        """Where the target does not compute as it was asked to."""

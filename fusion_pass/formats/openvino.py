@@ -1,0 +1,102 @@
+"""OpenVINO models, and ONNX ones through OpenVINO's reader, on their way to IR."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+
+from fusion_pass.attention import Attention
+from fusion_pass.errors import OptionError
+from fusion_pass.formats.draft import Evidence
+from fusion_pass.graph.ov_editor import Editor
+from fusion_pass.graph.ov_view import read_view
+from fusion_pass.graph.ov_walk import all_nodes
+from fusion_pass.graph.recipe import Recipe
+from fusion_pass.graph.sources import ModelSource, name_of
+from fusion_pass.graph.view import Node
+from fusion_pass.lower import openvino, openvino_gpu
+from fusion_pass.lower.ov_op import fused_ops, set_precisions
+from fusion_pass.match.site import Site
+from fusion_pass.ov_import import OvModel
+from fusion_pass.runtime.ov_compile import is_gpu, require_device
+from fusion_pass.runtime.ov_read import read
+from fusion_pass.verify.ov_excerpt import OpenVinoExcerpts
+from fusion_pass.verify.ov_subject import OpenVinoSubject
+
+_MARK = ["fusion_pass", "target"]  # in the model's rt_info
+_STOCK = "ScaledDotProductAttention"
+
+
+class OpenVinoDraft:
+    names_masks = True
+
+    def __init__(self, source: ModelSource, target: str, device: str) -> None:
+        require_device(device)
+        self.target, self._device, self._is_stock = target, device, target == "openvino"
+        self._lowering = openvino if self._is_stock else openvino_gpu
+        self._model, labels = read(source)
+        self.fused_already = len(list(fused_ops(self._model)))
+        if self._is_stock and self.fused_already:
+            raise OptionError(
+                f"{name_of(source)}: holds our own op, which stock OpenVINO cannot load; "
+                "fuse the original, or choose the target openvino-gpu"
+            )
+        self.view = read_view(self._model, labels)
+        self._is_marked = self._model.has_rt_info(_MARK)
+        softmaxes = (node for node in self.view.all_nodes() if node.op == "Softmax")
+        self.fused_already += sum(map(self.is_settled, softmaxes))
+        self._kept: set[str] = set()
+
+    def obstacle(self, attention: Attention[Recipe]) -> str | None:
+        reason: str | None = self._lowering.obstacle(attention)
+        return reason
+
+    def is_settled(self, anchor: Node) -> bool:
+        return self._is_stock and self._is_marked and anchor.kind == _STOCK
+
+    def require_runtime(self) -> None:
+        """Reading the model has needed it already."""
+
+    def rewrite(self, sites: Sequence[Site], *, evidence: bool) -> Evidence | None:
+        model = self._model
+        before = model.clone() if evidence else None
+        editor, lowered = Editor(model, self.view), []
+        for site in sites:
+            self._lowering.lower(editor, site)
+            lowered.append((site, [editor.replace(*pair) for pair in site.replacements]))
+        cutter = OpenVinoExcerpts(editor, self.view, self._device)
+        excerpts = [cutter.cut(*item) for item in lowered if evidence]
+        editor.commit()
+        model.set_rt_info(self.target, _MARK)
+        self._kept = {node.get_friendly_name() for node in all_nodes(model)}
+        if before is None:
+            return None
+        on_kernel = not self._is_stock and is_gpu(self._device)
+        notes = []
+        if not self._is_stock and not on_kernel:
+            notes.append(
+                f"the op's definition was checked on the {self._device}, not the kernel; "
+                "--device GPU checks that"
+            )
+        source = OpenVinoSubject.of(before)
+        fused = OpenVinoSubject.of(model, self._device, like=before)
+        return Evidence(source, fused, excerpts, ["fast"] * on_kernel, notes)
+
+    def still_holds(self, node: Node) -> bool:
+        return node.name in self._kept
+
+    def finish(self, modes: Mapping[str, str]) -> OvModel:
+        set_precisions(self._model, modes)
+        return self._model
+
+    def precision_notes(self, modes: Collection[str | None]) -> list[str]:
+        notes = []
+        if not self._is_stock:
+            if {"bf16", "fp16"} & set(modes):
+                notes.append("the OpenCL kernel rounds only the probabilities to 16 bits")
+            return notes
+        if set(modes) - {"fp32"}:
+            notes.append(
+                "the stock op has no precision setting, so sites that are not fp32 run in the "
+                "device's inference precision, which may be coarser than the mode"
+            )
+        return notes

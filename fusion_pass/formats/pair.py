@@ -1,0 +1,64 @@
+"""Opens two models in one runtime, to compare them or to time them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from fusion_pass.graph.onnx_convert import to_ir, to_proto
+from fusion_pass.graph.onnx_load import load
+from fusion_pass.graph.onnx_view import read_view
+from fusion_pass.graph.sources import ModelSource, is_openvino, name_of
+from fusion_pass.graph.view import Graph
+from fusion_pass.lower.native_op import precisions
+from fusion_pass.runtime.library import instruction_set
+from fusion_pass.runtime.ort import Runner, onnxruntime
+from fusion_pass.verify.onnx_subject import OnnxSubject
+from fusion_pass.verify.subject import Run, Subject
+
+
+@dataclass(frozen=True)
+class Pair:
+    view: Graph  # of the first
+    subjects: tuple[Subject, Subject]
+    modes: list[str]  # of the fused ops in either
+    # Given which of the two and a number of threads: a run with every optimisation on, and where.
+    at_full_speed: Callable[[int, int], tuple[Run, str]]
+
+
+def open_pair(a: ModelSource, b: ModelSource, device: str | None) -> Pair:
+    """ONNX Runtime serves unless either model is IR, or an OpenVINO device is named."""
+    if device is not None or is_openvino(a) or is_openvino(b):
+        return _in_openvino(a, b, device or "CPU")
+    onnxruntime()
+    protos = load(a), load(b)
+    model = to_ir(protos[0], name_of(a))
+    to_ir(protos[1], name_of(b))  # a damaged file is bad input, not a mismatch
+
+    def at_full_speed(which: int, threads: int) -> tuple[Run, str]:
+        run = Runner(protos[which], optimize=True, threads=threads)
+        return run, f"Kernel: {instruction_set()}"
+
+    subjects = OnnxSubject(to_proto(model, protos[0]), True), OnnxSubject(protos[1], True)
+    modes = [mode for proto in protos for mode in precisions(proto)]
+    return Pair(read_view(model), subjects, modes, at_full_speed)
+
+
+def _in_openvino(a: ModelSource, b: ModelSource, device: str) -> Pair:
+    from fusion_pass.graph import ov_view
+    from fusion_pass.lower.ov_op import fused_ops
+    from fusion_pass.runtime import ov_compile, ov_read
+    from fusion_pass.verify.ov_subject import OpenVinoSubject
+
+    ov_compile.require_device(device)
+    (first, labels), (second, _) = ov_read.read(a), ov_read.read(b)
+    subjects = OpenVinoSubject.of(first), OpenVinoSubject.of(second, device, like=first)
+
+    def at_full_speed(which: int, threads: int) -> tuple[Run, str]:
+        own = subjects[which]
+        config = {"INFERENCE_NUM_THREADS": threads} if threads and device == "CPU" else {}
+        run = ov_compile.Runner(own.model, own.inputs, own.outputs, device, config)
+        return run, f"OpenVINO on {device}{run.precision()}"
+
+    modes = [op.attention.precision for model in (first, second) for op in fused_ops(model)]
+    return Pair(ov_view.read_view(first, labels), subjects, modes, at_full_speed)

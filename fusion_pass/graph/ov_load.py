@@ -1,0 +1,55 @@
+"""Reads OpenVINO IR files, and says plainly what is wrong with one that cannot be read."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+from xml.etree import ElementTree
+
+from fusion_pass.errors import ModelError, brief
+from fusion_pass.ov_import import OvModel, cause, ov
+
+
+def weights_file(path: Path) -> Path:
+    return path.with_suffix(".bin")
+
+
+def read_ir(core: Any, path: Path) -> OvModel:
+    """The weights are mapped, not read."""
+    weights = weights_file(path)
+    try:
+        if needed := _weight_bytes(path):
+            _require_weights(path, weights, needed)
+        if path.suffix == ".xml":
+            return core.read_model(path, weights) if needed else core.read_model(path)
+        data = ov.tensor_from_file(str(weights)) if needed else ov.Tensor(ov.Type.u8, [0])
+        return core.read_model(path.read_text("utf-8-sig"), data)
+    except OSError as error:
+        raise ModelError(f"{error.filename or path}: cannot read it: {brief(error)}") from error
+    except (RuntimeError, ValueError, ModelError) as error:
+        if isinstance(error, ModelError) and str(error).startswith(f"{path}: "):
+            raise
+        raise ModelError(f"{path}: OpenVINO cannot read it: {cause(error)}") from error
+
+
+def _weight_bytes(path: Path) -> int:
+    """How far into the weights file the model reaches."""
+    try:
+        root = ElementTree.parse(path).getroot()
+    except (ElementTree.ParseError, LookupError, ValueError) as error:
+        raise ModelError(f"{path}: is truncated, or is not valid XML: {brief(error)}") from error
+    if root.tag != "net" or root.find("layers") is None:
+        raise ModelError(f"{path}: is XML, but not an OpenVINO model")
+    places = root.iterfind(".//layer[@type='Const']/data")
+    return max((int(x.get("offset", 0)) + int(x.get("size", 0)) for x in places), default=0)
+
+
+def _require_weights(path: Path, weights: Path, needed: int) -> None:
+    subject = f'{path}: its weights file "{weights.name}"'
+    if not weights.is_file():
+        raise ModelError(f"{subject} is missing")
+    with weights.open("rb") as file:
+        if file.read(20) == b"version https://git-":
+            raise ModelError(f"{subject} is a Git LFS pointer; run `git lfs pull`")
+    if weights.stat().st_size < needed:
+        raise ModelError(f"{subject} is truncated")

@@ -1,0 +1,38 @@
+"""What a user may pass as a model, and which format it is in."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Protocol, TypeAlias
+
+import onnx
+
+_XML = re.compile(rb"(\xef\xbb\xbf|\xff\xfe|\xfe\xff)?\s*<(\?xml|net\b|!--)")
+
+
+class OpenVinoModel(Protocol):
+    """Stands for openvino.Model, which may not be installed."""
+
+    def get_ordered_ops(self) -> Any: ...
+
+
+ModelSource: TypeAlias = str | os.PathLike[str] | onnx.ModelProto | OpenVinoModel
+
+
+def name_of(model: ModelSource) -> str:
+    return os.fspath(model) if isinstance(model, str | os.PathLike) else "the model"
+
+
+def is_openvino(model: ModelSource) -> bool:
+    """A file counts by what it holds, not by its name."""
+    if isinstance(model, str | os.PathLike):
+        with suppress(OSError, ValueError), Path(model).open("rb") as file:
+            head = file.read(256).replace(b"\0", b"")
+            return bool(_XML.match(head)) and b"html" not in head.lower()
+        return False
+    module = sys.modules.get("openvino")
+    return module is not None and isinstance(model, (module.Model, module._pyopenvino.Model))

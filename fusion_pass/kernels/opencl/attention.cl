@@ -1,0 +1,42 @@
+// The kernel: gives each work-group its task. The tile sizes, the layouts and the terms are macros
+// that source.py writes, and the files before this one are joined to it in the order given there.
+
+#define AS_PARAMETER(n) __global const INPUT##n##_TYPE *restrict input##n,
+#define AS_ASSIGNMENT(n) task.input##n = input##n;
+
+// The most query heads that can share their reads of K and V, and still keep the device busy.
+INLINE int heads_together(void) {
+  const int group = HEADS / max(DIM(INPUT1, KEY_H), DIM(INPUT2, VALUE_H));
+  int heads = 1;
+  UNROLL for (int n = 2; n <= SHARED_HEADS; n++)
+    if (group % n == 0 && BATCH * HEADS / n >= LEAST_GROUPS) heads = n;
+  return heads;
+}
+
+__kernel __attribute__((reqd_work_group_size(ITEMS, 1, 1))) void attention(
+    EACH_INPUT(AS_PARAMETER) __global OUTPUT0_TYPE *restrict output) {
+  __local float4 memory[LOCAL_MEMORY];
+  Task task;
+  EACH_INPUT(AS_ASSIGNMENT)
+  task.output = output;
+  task.queries = input3[4 * 3 + 2];
+  task.keys = input3[4 * 3 + 3];
+
+  const bool lone = DIM(OUTPUT0, OUTPUT_S) == 1;
+  const int heads = lone ? heads_together() : 1;
+  const int columns = 4 * ACROSS * QUADS, parts = (WIDTH + columns - 1) / columns;
+  const int tiles = max((task.queries + TILE_QUERIES - 1) / TILE_QUERIES, 1);
+  int rest = get_group_id(0);
+  task.first_column = rest % parts * columns, rest /= parts;
+  // Late queries go first, as under a causal mask they take the longest.
+  task.first_query = (tiles - 1 - rest % tiles) * TILE_QUERIES, rest /= tiles;
+  task.head = rest % (HEADS / heads) * heads, rest /= HEADS / heads;
+  task.batch = min(rest, BATCH - 1);
+  // The launch covers the bucket and every head, so the last work-groups may have nothing to do.
+  // They get no keys and no queries, as PoCL miscompiles a return that comes before a barrier.
+  if (rest >= BATCH) task.keys = 0, task.first_query = task.queries;
+  if (lone)
+    decode(&task, heads, memory);
+  else
+    prefill(&task, memory);
+}

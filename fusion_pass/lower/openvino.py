@@ -1,0 +1,108 @@
+"""The `openvino` target: the stock ScaledDotProductAttention, with one additive mask."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from fusion_pass.attention import Action, Attention, Term
+from fusion_pass.graph.ov_builder import Builder
+from fusion_pass.graph.ov_editor import Editor
+from fusion_pass.graph.recipe import Recipe
+from fusion_pass.graph.sizes import Size
+from fusion_pass.graph.view import FLOAT32
+from fusion_pass.lower.ov_pinning import pinned_op
+from fusion_pass.lower.ov_plain import logical, stored, with_four_axes, with_heads_of, with_term
+from fusion_pass.match.site import Site
+from fusion_pass.ov_import import Port
+
+_OP = "ScaledDotProductAttention"
+_ABSORBING = -1e30  # adding this to a score gives the same as putting it in the score's place
+_INSTEAD = "the target openvino-gpu can fuse it"
+
+
+def obstacle(attention: Attention[Recipe]) -> str | None:
+    """Why this target cannot take a site, if it cannot."""
+    if attention.softcap:
+        return f"OpenVINO's stock op has no soft cap; {_INSTEAD}"
+    for term in attention.terms:
+        if term.action is not Action.ADD and term.fill > _ABSORBING:
+            what = (
+                "raises low scores to" if term.action is Action.FLOOR else "sets masked scores to"
+            )
+            return f"it {what} {term.fill:g}, and OpenVINO's stock op can only add; {_INSTEAD}"
+    return None
+
+
+def lower(editor: Editor, site: Site) -> None:
+    """Adds the op beside the nodes that it is to replace. It computes in float32."""
+    writer, build = editor.writer(site.anchor), editor.builder(site.anchor)
+    attention = site.attention.map(writer.write)
+    operands = (attention.query, attention.key, attention.value)
+    query, key, value = (build.cast(logical(build, x), FLOAT32) for x in operands)
+    key, value = (with_heads_of(build, x, query) for x in (key, value))
+    own_rows, keys, rows = _lengths(site)
+    if attention.scales is not None:
+        query = build("Mul", query, build.cast(attention.scales, FLOAT32))
+    if own_rows != rows:
+        query = build("Expand", query, writer.sizes([rows, 1]))
+
+    causal = _is_plainly_causal(attention.terms)
+    mask = zero = build.constant(0, FLOAT32)
+    for term in () if causal else attention.terms:
+        mask = with_term(build, term, mask, writer.sizes([rows]), writer.sizes([keys]))
+    mask, dead = mask if mask == zero else with_four_axes(build, mask), None
+    if not causal and _may_hide_a_row(attention.terms):
+        # The op gives NaN for a row of -inf, which then spreads to the real tokens.
+        lowest = build.constant(np.finfo(FLOAT32).min, FLOAT32)
+        dead = build("Less", build.with_axes("ReduceMax", mask, [3]), lowest)
+        mask = build("Where", dead, zero, mask)
+    inputs = [query, key, value, mask, build.constant(attention.scale, FLOAT32)]
+    if attention.sinks is not None:
+        sinks = with_four_axes(build, build.cast(attention.sinks, FLOAT32))
+        inputs.append(
+            build("Expand", sinks, build.join(build.size(query, 1), build.constant([1, 1])))
+        )
+    if attention.precision == "fp32":
+        output = build.named(pinned_op(inputs, causal=causal), _OP)
+    else:
+        output = build(_OP, *inputs, causal=causal)
+    writer.bind(site.result, _finished(build, output, dead, site))
+
+
+def _finished(build: Builder, output: Port, dead: Port | None, site: Site) -> Port:
+    zero = build.constant(0, FLOAT32)
+    if dead is not None:
+        output = build("Where", dead, zero, output)
+    if site.attention.nan_guard:
+        output = build("Where", build("IsNaN", output), zero, output)
+    return stored(build, build.cast(output, site.result.dtype), site.attention.output)
+
+
+def _lengths(site: Site) -> tuple[Size, ...]:
+    """Of the query, the key and the output."""
+    attention = site.attention
+    tensors = attention.query.tensor, attention.key.tensor, site.result
+    layouts = attention.query.layout, attention.key.layout, attention.output
+    return tuple(x.shape[y.order.index("s")] for x, y in zip(tensors, layouts, strict=True))
+
+
+def _is_plainly_causal(terms: Sequence[Term[Port]]) -> bool:
+    """The op's own flag counts from the top left, and makes it ignore its mask."""
+    if len(terms) != 1 or terms[0].fill > _ABSORBING or terms[0].action is Action.FLOOR:
+        return False
+    return terms[0] == Term(right=0, action=terms[0].action, fill=terms[0].fill)
+
+
+def _may_hide_a_row(terms: Sequence[Term[Port]]) -> bool:
+    """Whether the mask can be -inf anywhere."""
+    least = 0.0
+    for term in terms:
+        if term.action is Action.FLOOR:
+            least = max(least, term.fill)
+        elif term.bias is not None or term.slopes is not None:
+            least = -np.inf
+        else:
+            least = min(least, term.fill if term.action is Action.REPLACE else least + term.fill)
+    return bool(least < np.finfo(FLOAT32).min.item())

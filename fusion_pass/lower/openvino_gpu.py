@@ -1,0 +1,21 @@
+"""The `openvino-gpu` target: our own op in IR, which `compile_openvino` gives our OpenCL kernel."""
+
+from __future__ import annotations
+
+from fusion_pass.attention import Attention
+from fusion_pass.graph.ov_editor import Editor
+from fusion_pass.graph.recipe import Recipe
+from fusion_pass.lower.ov_op import FusionPassSDPA
+from fusion_pass.match.site import Site
+
+
+def obstacle(attention: Attention[Recipe]) -> str | None:
+    """The op expresses all that the matcher finds."""
+    return None
+
+
+def lower(editor: Editor, site: Site) -> None:
+    """Adds the op beside the nodes that it is to replace."""
+    writer = editor.writer(site.anchor)
+    op = FusionPassSDPA.of(site.attention.map(writer.write))
+    writer.bind(site.result, editor.builder(site.anchor).named(op, "SDPA"))

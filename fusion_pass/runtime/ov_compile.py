@@ -1,0 +1,148 @@
+"""Compiles and runs OpenVINO models, with our kernel on GPUs."""
+
+from __future__ import annotations
+
+import tempfile
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from fusion_pass.attention import Attention
+from fusion_pass.errors import MissingRuntimeError, ModelError, OptionError
+from fusion_pass.graph.ov_builder import Builder
+from fusion_pass.graph.ov_types import fill, to_array
+from fusion_pass.graph.ov_walk import all_nodes, bodies, redirect
+from fusion_pass.lower.ov_op import FusionPassSDPA, fused_ops
+from fusion_pass.lower.ov_plain import unfused
+from fusion_pass.ov_import import OvModel, Port, cause
+from fusion_pass.runtime.opencl.device import limits_of
+from fusion_pass.runtime.ort import Feed
+from fusion_pass.runtime.ov_kernel import Kernels
+from fusion_pass.runtime.ov_read import core
+
+_CACHE_SETTINGS = ("CACHE_DIR", "CACHE_PATH")
+
+
+def is_gpu(device: str) -> bool:
+    return device.partition(".")[0] == "GPU"
+
+
+def exact_settings(device: str) -> dict[str, str]:
+    """By default the plugins lower the precision, and quantise activations and the KV cache."""
+    if device != "CPU" and not is_gpu(device):
+        return {"EXECUTION_MODE_HINT": "ACCURACY"}
+    return {
+        "INFERENCE_PRECISION_HINT": "f32",
+        "DYNAMIC_QUANTIZATION_GROUP_SIZE": "0",
+        "KV_CACHE_PRECISION": "f32",
+    }
+
+
+def require_device(device: str) -> None:
+    if not isinstance(device, str):
+        raise OptionError('the device must be a name, such as "CPU" or "GPU"')
+    if device == "CPU" or device.startswith(("AUTO", "BATCH", "HETERO", "MULTI")):
+        return
+    present = core().available_devices
+    known = {*present, *(name.partition(".")[0] for name in present)}
+    if device not in known and device.removesuffix(".0") not in present:
+        raise MissingRuntimeError(f'OpenVINO has no device "{device}", only {", ".join(present)}')
+
+
+def compile_owned(model: OvModel, device: str, config: Mapping[Any, Any]) -> Any:
+    """Our ops are replaced in `model` itself, which must be the caller's to change."""
+    require_device(device)
+    settings = {name if isinstance(name, str) else name(): x for name, x in config.items()}
+    if device == "GPU" and "DEVICE_ID" in settings:
+        device = f"GPU.{settings.pop('DEVICE_ID')}"
+    try:
+        if next(fused_ops(model), None) is None:
+            return core().compile_model(model, device, settings)
+        if is_gpu(device):
+            return _compile_with_kernels(model, device, settings)
+        if "GPU" in device or device == "AUTO":
+            _warn(f'on "{device}" the fused ops run unfused; name one GPU to get the kernel')
+        _expand(model, unfused)
+        return core().compile_model(model, device, settings)
+    except RuntimeError as error:
+        raise ModelError(f"OpenVINO cannot compile it for {device}: {cause(error)}") from error
+
+
+def _compile_with_kernels(model: OvModel, device: str, settings: dict[str, Any]) -> Any:
+    context = core().get_default_context(device).get_params().get("OCL_CONTEXT")
+    kernels = Kernels(limits_of(context.value if context else 0))
+    settings = _without_cache(settings)
+    try:
+        _expand(model, kernels.call)
+        with tempfile.TemporaryDirectory(prefix="fusion-pass-") as folder:
+            config = kernels.write(Path(folder), settings.get("CONFIG_FILE"))
+            return core().compile_model(model, device, settings | {"CONFIG_FILE": str(config)})
+    finally:
+        kernels.release()
+
+
+def _without_cache(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """After a hit in the model cache, the plugin crashes on a custom op or runs a stale kernel."""
+    kept = {}
+    for name, value in settings.items():
+        if name not in _CACHE_SETTINGS:
+            kept[name] = _without_cache(value) if isinstance(value, Mapping) else value
+        elif value:
+            _warn(f"{name} is ignored, as OpenVINO's cache cannot hold a custom GPU kernel")
+    return kept
+
+
+def _warn(message: str) -> None:
+    warnings.warn(f"fusion-pass: {message}", RuntimeWarning, stacklevel=2)
+
+
+def _expand(model: OvModel, spell: Callable[[Builder, Attention[Port]], Port]) -> None:
+    def visit(body: OvModel, build: Builder) -> None:
+        for node in body.get_ordered_ops():
+            for inner in bodies(node):
+                visit(inner, build.another())
+            if isinstance(node, FusionPassSDPA):
+                redirect(node.output(0), spell(build, node.attention))
+                node.set_arguments([])  # it is never freed, and would keep the weights alive
+
+    visit(model, Builder(node.get_friendly_name() for node in all_nodes(model)))
+    model.validate_nodes_and_infer_types()
+
+
+class Runner:
+    """Runs a model, each time from its initial state. What OpenVINO rejects is a ModelError."""
+
+    def __init__(
+        self,
+        model: OvModel,
+        inputs: Sequence[str],
+        outputs: Sequence[str],
+        device: str,
+        config: Mapping[str, Any],
+    ) -> None:
+        """The model's inputs and outputs go by the given names."""
+        self._compiled = compile_owned(model.clone(), device, config)
+        self._request = self._compiled.create_infer_request()
+        self._inputs, self._outputs = inputs, outputs
+
+    def precision(self) -> str:
+        """Such as " in f16", or nothing if the device does not say."""
+        try:
+            return f" in {self._compiled.get_property('INFERENCE_PRECISION_HINT').to_string()}"
+        except RuntimeError:
+            return ""
+
+    def __call__(self, feed: Feed) -> dict[str, Any]:
+        try:
+            self._request.reset_state()
+            for index, name in enumerate(self._inputs):
+                fill(self._request.get_input_tensor(index), feed[name])
+            self._request.infer(share_outputs=True)
+        except KeyError as error:
+            raise ModelError(f'it needs the input "{error.args[0]}"') from error
+        except RuntimeError as error:
+            self._request = self._compiled.create_infer_request()
+            raise ModelError(f"OpenVINO cannot run it: {cause(error)}") from error
+        tensors = self._request.output_tensors
+        return {name: to_array(x).copy() for name, x in zip(self._outputs, tensors, strict=True)}

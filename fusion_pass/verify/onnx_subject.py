@@ -1,0 +1,45 @@
+"""An ONNX model under verification."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+
+import onnx
+
+from fusion_pass.graph.onnx_save import weight_bytes
+from fusion_pass.graph.view import Value
+from fusion_pass.lower.native_op import with_precisions
+from fusion_pass.runtime.ort import Runner
+from fusion_pass.verify import variants
+from fusion_pass.verify.subject import Run
+
+
+@dataclass(frozen=True)
+class OnnxSubject:
+    proto: onnx.ModelProto
+    library: bool  # whether fused ops run on our kernel, or as their function body
+
+    def output_names(self) -> list[str]:
+        return [value.name for value in self.proto.graph.output]
+
+    def weight_bytes(self) -> int:
+        return weight_bytes(self.proto)
+
+    def has_halves(self) -> bool:
+        return variants.has_halves(self.proto)
+
+    def runner(self) -> Run:
+        return Runner(variants.as_specified(self.proto), library=self.library)
+
+    def widened(self) -> OnnxSubject:
+        return replace(self, proto=variants.widened(self.proto))
+
+    def exposing(self, names: Iterable[str]) -> OnnxSubject:
+        return replace(self, proto=variants.exposing(self.proto, names))
+
+    def nudged(self, values: Iterable[Value]) -> OnnxSubject:
+        return replace(self, proto=variants.nudged(self.proto, values))
+
+    def with_precisions(self, modes: Mapping[str, str]) -> OnnxSubject:
+        return replace(self, proto=with_precisions(self.proto, modes))

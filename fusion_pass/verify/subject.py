@@ -1,0 +1,38 @@
+"""What verification needs from a model, whatever its format."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Protocol
+
+from fusion_pass.graph.view import Value
+from fusion_pass.runtime.ort import Feed
+
+NUDGE = "fusion_pass/nudge"
+
+Run = Callable[[Feed], dict[str, Any]]
+
+
+class Subject(Protocol):
+    """A model with the runtime that runs it. The methods that alter it return a copy."""
+
+    def output_names(self) -> list[str]: ...
+
+    def weight_bytes(self) -> int: ...
+
+    def has_halves(self) -> bool: ...
+
+    def runner(self) -> Run:
+        """With no lossy optimisation. This and the runs raise ModelError."""
+
+    def widened(self) -> Subject:
+        """The same graph, computed in float32."""
+
+    def exposing(self, names: Iterable[str]) -> Subject:
+        """With more of the main graph's tensors as outputs."""
+
+    def nudged(self, values: Iterable[Value]) -> Subject:
+        """With each element of these tensors moved at random by up to the input NUDGE of itself."""
+
+    def with_precisions(self, modes: Mapping[str, str]) -> Subject:
+        """With these modes for the fused ops of these names."""
