@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from fusion_pass.attention import Action, Attention, Term
 from fusion_pass.graph.ov_builder import Builder
 from fusion_pass.graph.ov_editor import Editor
+from fusion_pass.graph.ov_types import dimensions
 from fusion_pass.graph.recipe import Recipe
 from fusion_pass.graph.sizes import Size
 from fusion_pass.graph.view import FLOAT32
@@ -38,7 +40,7 @@ def obstacle(attention: Attention[Recipe]) -> str | None:
 def lower(editor: Editor, site: Site) -> None:
     """Adds the op beside the nodes that it is to replace. It computes in float32."""
     writer, build = editor.writer(site.anchor), editor.builder(site.anchor)
-    attention = site.attention.map(writer.write)
+    attention = _scaled_early(build, site.attention.map(writer.write))
     operands = (attention.query, attention.key, attention.value)
     query, key, value = (build.cast(logical(build, x), FLOAT32) for x in operands)
     key, value = (with_heads_of(build, x, query) for x in (key, value))
@@ -52,6 +54,9 @@ def lower(editor: Editor, site: Site) -> None:
     mask = zero = build.constant(0, FLOAT32)
     for term in () if causal else attention.terms:
         mask = with_term(build, term, mask, writer.sizes([rows]), writer.sizes([keys]))
+    if not causal and not isinstance(keys, int) and (dimensions(mask) or [1])[-1] == 1:
+        # Unless a mask spans the keys, the CPU plugin goes wrong once it has run on a single key.
+        mask = build("Expand", mask, writer.sizes([keys]))
     mask, dead = mask if mask == zero else with_four_axes(build, mask), None
     if not causal and _may_hide_a_row(attention.terms):
         # The op gives NaN for a row of -inf, which then spreads to the real tokens.
@@ -71,12 +76,25 @@ def lower(editor: Editor, site: Site) -> None:
     writer.bind(site.result, _finished(build, output, dead, site))
 
 
+def _scaled_early(build: Builder, attention: Attention[Port]) -> Attention[Port]:
+    """A query that still has its heads merged comes from a projection, which the plugins scale
+    for free. The CPU plugin would give the op's own scale a pass to itself."""
+    query = attention.query
+    if not query.layout.merged_heads or attention.scale == 1:
+        return attention
+    scaled = build("Mul", build.cast(query.tensor, FLOAT32), build.constant(attention.scale, FLOAT32))
+    return replace(attention, query=replace(query, tensor=scaled), scale=1.0)
+
+
 def _finished(build: Builder, output: Port, dead: Port | None, site: Site) -> Port:
-    zero = build.constant(0, FLOAT32)
-    if dead is not None:
-        output = build("Where", dead, zero, output)
-    if site.attention.nan_guard:
-        output = build("Where", build("IsNaN", output), zero, output)
+    # Zeroing takes a pass over the output. It is not worth that merely in case a bias holds -inf,
+    # when the source would then give NaN; such a row attends to every key instead.
+    blank = dead if site.safe or any(x.fill == -np.inf for x in site.attention.terms) else None
+    if site.attention.nan_guard:  # in the same Select, as two in a row crash the CPU plugin
+        is_nan = build("IsNaN", output)
+        blank = is_nan if blank is None else build("Or", is_nan, blank)
+    if blank is not None:
+        output = build("Where", blank, build.constant(0, FLOAT32), output)
     return stored(build, build.cast(output, site.result.dtype), site.attention.output)
 
 

@@ -48,6 +48,7 @@ class Scores:
     sink_column: int | None = None  # 0 or -1, while the tensor has that extra column
     shifted: bool = False  # each row's maximum has been subtracted
     nan_guard: bool = False
+    safe: bool = False  # the source turns a row of -inf into zeros
 
     def size(self, role: str) -> Size:
         return product(piece.size for piece in flatten(self.axes) if piece.role == role)
@@ -352,7 +353,7 @@ def guarded(scores: Scores, step: Step) -> Scores:
     if softmax and softmax.op == "Softmax" and (dead := dead_row_test(node[0], softmax[0])):
         if not scores.is_key_axis(dead.axis) or dead.negated != (step.index == 1):
             raise Refusal(f"{node} zeroes other rows than those that are all -inf")
-        return scores  # the op gives zeros for those anyway
+        return replace(scores, safe=True)
     return _zeroed(scores, _kept(scores, step), node)
 
 

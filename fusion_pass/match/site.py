@@ -24,6 +24,7 @@ class Site:
     last_product: Node  # the source's node that multiplies by V
     early_scale: float = 1.0  # the part of the scale that the source applies before QKᵀ
     notes: tuple[str, ...] = ()
+    safe: bool = True  # a row of -inf gives zeros in the source too, rather than NaN
 
 
 @dataclass(frozen=True)

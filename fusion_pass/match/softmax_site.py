@@ -120,6 +120,7 @@ def _match(core: _Core, roles: Roles, scope: Scope) -> tuple[tuple[int, ...], Si
     replacements = ((out.stop.value, replacement),)
     early_scale = q.stop.scale * k.stop.scale
     site = Site(core.softmax, attention, out.operand.tensor, replacements, core.second, early_scale)
+    site = replace(site, safe=scores.safe or scores.nan_guard or scores.sinks is not None)
     return (-dense, *map(sum, zip(*merits, strict=True))), site
 
 

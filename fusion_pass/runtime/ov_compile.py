@@ -71,7 +71,7 @@ def compile_owned(model: OvModel, device: str, config: Mapping[Any, Any]) -> Any
 
 def _compile_with_kernels(model: OvModel, device: str, settings: dict[str, Any]) -> Any:
     context = core().get_default_context(device).get_params().get("OCL_CONTEXT")
-    kernels = Kernels(limits_of(context.value if context else 0))
+    kernels = Kernels(limits_of(0 if context is None else context.value))
     settings = _without_cache(settings)
     try:
         _expand(model, kernels.call)

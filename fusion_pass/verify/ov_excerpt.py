@@ -29,7 +29,7 @@ class OpenVinoExcerpts:
                 [output_name(index) for index in range(len(model.outputs))],
                 device,
             )
-            for (model, values), device in ((before, "CPU"), (after, self._device))
+            for (model, values), device in ((before, None), (after, self._device))
         )
         name = write(site.result).get_node().get_friendly_name()
         needs_more = len(inputs) > len(before[1])

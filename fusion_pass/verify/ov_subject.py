@@ -21,11 +21,11 @@ class OpenVinoSubject:
     model: OvModel
     inputs: Sequence[str]  # what feeds call each of the model's
     outputs: Sequence[str]
-    device: str = "CPU"
+    device: str | None = None  # None for a source, which runs on the CPU with nothing fused
 
     @classmethod
     def of(
-        cls, model: OvModel, device: str = "CPU", like: OvModel | None = None
+        cls, model: OvModel, device: str | None = None, like: OvModel | None = None
     ) -> OpenVinoSubject:
         """Where an input or an output is one of those of `like`, it goes by that one's name."""
         like = model if like is None else like
@@ -46,8 +46,10 @@ class OpenVinoSubject:
         return any(map(_is_half, (port for node in nodes for port in node.outputs())))
 
     def runner(self) -> Run:
-        config = exact_settings(self.device)
-        return Runner(self.model, self.inputs, self.outputs, self.device, config)
+        device = self.device or "CPU"
+        # The CPU plugin's own attention fusion is wrong for some layouts and lengths.
+        config = exact_settings(device) | ({} if self.device else {"SNIPPETS_MODE": "DISABLE"})
+        return Runner(self.model, self.inputs, self.outputs, device, config)
 
     def widened(self) -> OpenVinoSubject:
         """At an inference precision of f32, the plugins widen all but the inputs and outputs."""

@@ -101,10 +101,10 @@ def gpu(arguments: argparse.Namespace) -> None:
 
 
 def openvino(arguments: argparse.Namespace) -> None:
-    """MiniLM in OpenVINO, unfused and for both targets"""
+    """MiniLM, or another BERT file, in OpenVINO: unfused, and for both targets"""
     from tools.bench import openvino_whole
 
-    openvino_whole.report(arguments.device, arguments.rounds)
+    openvino_whole.report(arguments.device, arguments.rounds, *arguments.only[:1])
 
 
 def main() -> None:

@@ -74,7 +74,7 @@ class Timed:
     def __init__(self, entrant: Entrant, data: Data, device: str) -> None:
         self.name, self.times = entrant.name, []
         compiled = fusion_pass.compile_openvino(entrant.model, device, _F32)
-        self._request, context = compiled.create_infer_request(), compiled.get_context()
+        self._request, context = compiled.create_infer_request(), core().get_default_context(device)
         shapes = [x.shape for x in (*entrant.inputs, entrant.inputs[0])]
         self._tensors = [context.create_tensor(ov.Type.f32, ov.Shape(x), {}) for x in shapes]
         for tensor, array in zip(self._tensors, entrant.inputs, strict=False):
