@@ -126,6 +126,8 @@ class Facts:
             symbol = symbol_of(one)
             if symbol and symbol.kind == "quotient" and isinstance(other, int):
                 self.require_equal(symbol.arguments[0], symbol.arguments[1] * other)
+        for pair in _unstretched(a, b) or _unstretched(b, a):
+            self.require_equal(*pair)
         gap = self.resolve(a - b)
         solutions = []
         for symbol in symbols_in(gap):
@@ -210,6 +212,21 @@ class Facts:
 def _may_define(symbol: Symbol, other: Symbol) -> bool:
     """Whether `other` is sure to be computable wherever `symbol` is. A labelled one is an input."""
     return other.age < symbol.age or (other is not symbol and other.label is not None)
+
+
+def _unstretched(a: Size, b: Size) -> list[tuple[Size, Size]]:
+    """If bc(x, x') * bc(y, y') == x * y, as after a Reshape, then neither x nor y was stretched."""
+    match terms_of(a), terms_of(b):
+        case [(outer, 1)], [(inner, 1)] if 1 < len(outer) == len(inner):
+            rest, pairs = [size_of(symbol) for symbol in inner], []
+            for size in map(size_of, outer):
+                member = next((x for x in rest if x in _members("broadcast", size)), None)
+                if member is None:
+                    return []
+                rest.remove(member)
+                pairs.append((size, member))
+            return list(pairs)
+    return []
 
 
 def _plainly_natural(size: Size) -> bool:

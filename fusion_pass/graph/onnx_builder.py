@@ -67,6 +67,11 @@ class Builder:
     def join(self, *parts: ir.Value) -> ir.Value:
         return parts[0] if len(parts) == 1 else self("Concat", *parts, axis=0)
 
+    def all_true(self, shape: ir.Value, length: ir.Value, label: str) -> ir.Value:
+        ones = self("ConstantOfShape", length, value=ir.tensor(np.ones(1, np.bool_)))
+        # Without the Abs, ONNX Runtime would turn the length into -1, which always fits.
+        return self("Reshape", ones, self("Abs", shape), label=label)
+
     def arange(self, count: ir.Value) -> ir.Value:
         """0 to count - 1, given count as a list of one."""
         if self.opset >= 11:

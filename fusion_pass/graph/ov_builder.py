@@ -10,7 +10,7 @@ import numpy as np
 from fusion_pass.graph.onnx_builder import Names
 from fusion_pass.graph.ov_ops import SAME_OPS
 from fusion_pass.graph.ov_types import element_type, numpy_type
-from fusion_pass.graph.view import FLOAT32, HALVES, INT64, DType
+from fusion_pass.graph.view import BOOL, FLOAT32, HALVES, INT64, DType
 from fusion_pass.ov_import import OvNode, Port, ov
 
 _FAR = 2**30  # the plugins compute int64 in 32 bits, where this still leaves room for a position
@@ -106,6 +106,20 @@ class Builder:
 
     def join(self, *parts: Port) -> Port:
         return parts[0] if len(parts) == 1 else self("Concat", *parts, axis=0)
+
+    def gap(self, a: Port, b: Port) -> Port:
+        """|a - b|. OpenVINO drops an Abs of anything that is made from sizes."""
+        return self("Max", self("Sub", a, b), self("Sub", b, a))
+
+    def unless(self, fault: Port, x: Port, shape: Sequence[int], label: str) -> Port:
+        """`x` with this shape; but if `fault` is not 0, the run fails and names the label."""
+        return self("Reshape", x, self("Add", self.constant(shape), fault), label=label)
+
+    def all_true(self, shape: Port, length: Port, label: str) -> Port:
+        """It is made from a size, as a constant would be folded away together with the check."""
+        positive = self("Add", length, self.constant(1))
+        fault = self.gap(self.pick(shape, [3]), length)
+        return self.cast(self.unless(fault, positive, [1, 1, 1, 1], label), BOOL)
 
     def arange(self, count: Port) -> Port:
         """0 to count - 1, given count as a list of one."""

@@ -26,6 +26,9 @@ class Builds(Protocol[T]):
     def join(self, *parts: T) -> T: ...
     def arange(self, count: T) -> T: ...
 
+    def all_true(self, shape: T, length: T, label: str) -> T:
+        """A mask for `shape`. The run fails, naming the label, unless that ends in `length`."""
+
 
 class Writer(Generic[T]):
     """Writes each recipe and each size once in its graph."""
@@ -61,10 +64,8 @@ class Writer(Generic[T]):
                 count = build.arange(self.sizes([recipe.shape[detail]]))
                 return build.with_axes("Unsqueeze", count, [i for i in range(4) if i != detail])
             case "SameLength":
-                ones = build("Expand", build.constant(True, BOOL), self.sizes([detail]))
                 label = "the_mask_must_be_as_long_as_the_keys"
-                # Without the Abs, ONNX Runtime would turn the length into -1, which always fits.
-                return build("Reshape", ones, build("Abs", self.sizes(recipe.shape)), label=label)
+                return build.all_true(self.sizes(recipe.shape), self.sizes([detail]), label)
             case "Reshape":
                 return self._reshape(inputs[0], recipe.inputs[0].shape, recipe.shape)
             case "Expand":

@@ -61,7 +61,8 @@ def lower(editor: Editor, site: Site) -> None:
     if not causal and _may_hide_a_row(attention.terms):
         # The op gives NaN for a row of -inf, which then spreads to the real tokens.
         lowest = build.constant(np.finfo(FLOAT32).min, FLOAT32)
-        dead = build("Less", build.with_axes("ReduceMax", mask, [3]), lowest)
+        # A ReduceMax would not do: on the CPU it never gives less than the lowest finite number.
+        dead = build.with_axes("ReduceLogicalAnd", build("Less", mask, lowest), [3])
         mask = build("Where", dead, zero, mask)
     inputs = [query, key, value, mask, build.constant(attention.scale, FLOAT32)]
     if attention.sinks is not None:
@@ -82,7 +83,9 @@ def _scaled_early(build: Builder, attention: Attention[Port]) -> Attention[Port]
     query = attention.query
     if not query.layout.merged_heads or attention.scale == 1:
         return attention
-    scaled = build("Mul", build.cast(query.tensor, FLOAT32), build.constant(attention.scale, FLOAT32))
+    scaled = build(
+        "Mul", build.cast(query.tensor, FLOAT32), build.constant(attention.scale, FLOAT32)
+    )
     return replace(attention, query=replace(query, tensor=scaled), scale=1.0)
 
 

@@ -320,9 +320,13 @@ def transposed(reader: MaskReader, node: Node, window: Window) -> Recipe:
 @reads(*RESHAPES)
 def reshaped(reader: MaskReader, node: Node, window: Window) -> Recipe:
     before, after = reader.graph.shape(node[0]), reader.graph.shape(node.output)
-    if [n for n in before if n != 1] == [n for n in after if n != 1]:
-        kept = (index for index, size in zip(window, after, strict=True) if size != 1)
-        return reader.read(node[0], tuple(Index() if n == 1 else next(kept) for n in before))
+    step: Node | None = node
+    while step and step.op in RESHAPES and step[0].shape is not None:  # a later one may undo it
+        first = reader.graph.shape(step[0])
+        if [n for n in first if n != 1] == [n for n in after if n != 1]:
+            kept = (index for index, size in zip(window, after, strict=True) if size != 1)
+            return reader.read(step[0], tuple(Index() if n == 1 else next(kept) for n in first))
+        step = step[0].producer
     axes = tuple(index.pieces for index in window)
     if any(index.picks for index in window):
         raise Unknown

@@ -62,12 +62,11 @@ def bucketed(build: Builder, attention: Attention[Port]) -> Padded:
     # The kernel cannot fail, and after padding nothing else would notice lengths that disagree.
     given = build.pick(table, [*rows, *columns, where[2, 2]])
     wanted = [where.size] * len(rows) + [where[1, 2]] * (len(columns) + 1)
-    gaps = build("Sub", given, build.pick(table, wanted))
-    faults = build("Min", build("Abs", gaps), build("Abs", build("Sub", given, build.constant(1))))
-    faults = build.with_axes("ReduceMax", faults, [0])
-    shape = build("Add", build.constant([1, 1, len(layout), 4]), faults)
+    gaps = build.gap(given, build.pick(table, wanted)), build.gap(given, build.constant(1))
+    fault = build.with_axes("ReduceMax", build("Min", *gaps), [0])
     label = "the_lengths_of_the_masks_queries_and_keys_must_agree"
-    return Padded(padded, build("Reshape", build.cast(sizes, _INT32), shape, label=label), queries)
+    checked = build.unless(fault, build.cast(sizes, _INT32), [1, 1, len(layout), 4], label)
+    return Padded(padded, checked, queries)
 
 
 def cut(build: Builder, x: Port, axis: int, length: Port) -> Port:

@@ -15,7 +15,7 @@ from fusion_pass.graph.ov_types import fill, to_array
 from fusion_pass.graph.ov_walk import all_nodes, bodies, redirect
 from fusion_pass.lower.ov_op import FusionPassSDPA, fused_ops
 from fusion_pass.lower.ov_plain import unfused
-from fusion_pass.ov_import import OvModel, Port, cause
+from fusion_pass.ov_import import OvModel, Port, cause, ov
 from fusion_pass.runtime.opencl.device import limits_of
 from fusion_pass.runtime.ort import Feed
 from fusion_pass.runtime.ov_kernel import Kernels
@@ -57,16 +57,31 @@ def compile_owned(model: OvModel, device: str, config: Mapping[Any, Any]) -> Any
     if device == "GPU" and "DEVICE_ID" in settings:
         device = f"GPU.{settings.pop('DEVICE_ID')}"
     try:
+        if is_gpu(device) and "FP16" not in core().get_property(
+            device, "OPTIMIZATION_CAPABILITIES"
+        ):
+            _decompress(model)
         if next(fused_ops(model), None) is None:
             return core().compile_model(model, device, settings)
         if is_gpu(device):
             return _compile_with_kernels(model, device, settings)
         if "GPU" in device or device == "AUTO":
             _warn(f'on "{device}" the fused ops run unfused; name one GPU to get the kernel')
+        if device == "CPU":  # whose own fusion of these ops is wrong for some shapes
+            settings.setdefault("SNIPPETS_MODE", "DISABLE")
         _expand(model, unfused)
         return core().compile_model(model, device, settings)
     except RuntimeError as error:
         raise ModelError(f"OpenVINO cannot compile it for {device}: {cause(error)}") from error
+
+
+def _decompress(model: OvModel) -> None:
+    """IR stores weights in float16 by default, which a GPU without that type cannot read."""
+    for node in all_nodes(model):
+        if node.get_type_name() == "Convert" and node.get_element_type() == ov.Type.f32:
+            stored = node.input_value(0).get_node()
+            if isinstance(stored, ov.op.Constant) and stored.get_element_type() == ov.Type.f16:
+                redirect(node.output(0), ov.op.Constant(stored.data.astype("float32")).output(0))
 
 
 def _compile_with_kernels(model: OvModel, device: str, settings: dict[str, Any]) -> Any:

@@ -69,9 +69,9 @@ class Kernels:
 
     def _variant(self, attention: Attention[Port]) -> Variant:
         sizes = attention.map(dimensions)
-        tiles = tiling.choose(
-            self._limits, logical_sizes(sizes.query)[3], logical_sizes(sizes.value)[3]
-        )
+        depth, width = (logical_sizes(x)[3] for x in (sizes.query, sizes.value))
+        extras = sum(x is not None for x in attention.tensors[3:])
+        tiles = tiling.choose(self._limits, depth, width, extras)
         numbers = (number for number in count() if number != SIZES)
         numbered = attention.map(lambda _: next(numbers))
         source = kernel_source(numbered, tiles, self._limits)

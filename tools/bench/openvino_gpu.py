@@ -96,7 +96,9 @@ def time_row(row: Row, device: str, rounds: int) -> dict[str, float]:
     """Each entrant's best form."""
     data = Data(row, rotate=False)
     field = [Timed(entrant, data, device) for entrant in ours(data)]
-    for entrant in (*peers(data, fixed=True), *peers(data, fixed=False)):
+    # With fixed shapes and 2 GiB of scores, compile_model hangs on NVIDIA's driver.
+    fits = 4 * row.batch * row.heads * row.queries * row.keys < 2**31
+    for entrant in (*(peers(data, fixed=True) if fits else ()), *peers(data, fixed=False)):
         try:
             field.append(Timed(entrant, data, device))
         except (ValueError, RuntimeError, fusion_pass.ModelError) as failure:

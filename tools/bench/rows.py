@@ -48,14 +48,15 @@ ROWS = (
     Row("decode", 1, 32, 8, 1, 4096, 128),
 )
 
-# For a data-centre GPU. The causal row's batch of 4 is cut to 1, as its peers index in 32 bits.
+# For a data-centre GPU. The long rows' batches are cut from 4, so that the peers' scores fit.
 GPU_ROWS = (
     Row("encoder", 32, 12, 12, 128, 128, 64),
     Row("padded", 16, 12, 12, 512, 512, 64, padded=True),
     Row("vision", 64, 12, 12, 197, 197, 64),
     Row("audio", 8, 12, 12, 1500, 1500, 64),
-    Row("alibi", 4, 32, 32, 2048, 2048, 128, causal=True, alibi=True),
+    Row("alibi", 2, 32, 32, 2048, 2048, 128, causal=True, alibi=True),
     Row("causal", 1, 32, 8, 4096, 4096, 128, causal=True),
+    Row("causal16", 1, 16, 4, 4096, 4096, 128, causal=True),
     Row("decode", 8, 32, 8, 1, 8192, 128),
 )
 

@@ -26,7 +26,8 @@ INLINE void score_keys(const Task *task, int heads, int first_key, __local float
   UNROLL for (int h = 0; h < SHARED_HEADS; h++) if (h < heads) {
     float product = 0.0f;
     UNROLL for (int n = 0; n < LANES; n++) product += partials[(h * ITEMS + item) * LANES + n];
-    scores[h * ITEMS + item] = score_of(task, product, task->head + h, 0, first_key + item);
+    product *= scale_of(task, task->head + h, 0);
+    scores[h * ITEMS + item] = score_of(task, CAPPED(product), task->head + h, 0, first_key + item);
   }
   barrier(CLK_LOCAL_MEM_FENCE);
 }

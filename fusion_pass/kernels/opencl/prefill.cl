@@ -13,24 +13,35 @@ typedef struct {
   __local float4 *tiles;
   __local float *partials;  // [TILE_QUERIES][WEIGHT_PITCH], to reduce along the keys
   __local float *tops, *factors;  // for each query: its maximum, and what rescales its output
-  int down, across;
+  __local const int *zero;
 } Workspace;
+
+typedef struct {
+  int item, down, across;
+} Place;
+
+// The compiler cannot know that this adds 0. Otherwise it would compute every address before the
+// loop over the keys, and on Intel's GPUs spill the registers that hold them.
+INLINE Place place_in(const Workspace *w) {
+  const uint item = get_local_id(0) + *w->zero;
+  return (Place){item, item / ACROSS, item % ACROSS};
+}
 
 INLINE void multiply_keys(const Task *task, const Workspace *w, int first_key, float4 *products) {
   __local float4 *queries = w->tiles, *keys = w->tiles + TILE_QUERIES * SLICE_PITCH;
-  const int item = get_local_id(0);
   UNROLL for (int r = 0; r < ROWS; r++) products[r] = 0.0f;
   _Pragma("unroll 1") for (int first = 0; first < DEPTH; first += 4 * SLICE_QUADS) {
     barrier(CLK_LOCAL_MEM_FENCE);
+    const Place me = place_in(w);
     STAGING for (int at = 0; at < TILE_QUERIES * SLICE_QUADS; at += ITEMS) {
-      const int row = (at + item) / SLICE_QUADS, quad = (at + item) % SLICE_QUADS;
+      const int row = (uint)(at + me.item) / SLICE_QUADS, quad = (uint)(at + me.item) % SLICE_QUADS;
       if (TILE_QUERIES * SLICE_QUADS % ITEMS == 0 || row < TILE_QUERIES)
         queries[row * SLICE_PITCH + quad] =
             read_query(task, task->head, task->first_query + row, first + 4 * quad);
     }
     // An item's four keys are neighbours in K, but lie ACROSS rows apart here.
     STAGING for (int at = 0; at < TILE_KEYS * SLICE_QUADS; at += ITEMS) {
-      const int row = (at + item) / SLICE_QUADS, quad = (at + item) % SLICE_QUADS;
+      const int row = (uint)(at + me.item) / SLICE_QUADS, quad = (uint)(at + me.item) % SLICE_QUADS;
       const int key = first_key + 4 * (row % ACROSS) + row / ACROSS;
       if (TILE_KEYS * SLICE_QUADS % ITEMS == 0 || row < TILE_KEYS)
         keys[row * SLICE_PITCH + quad] = read_key(task, task->head, key, first + 4 * quad);
@@ -38,9 +49,9 @@ INLINE void multiply_keys(const Task *task, const Workspace *w, int first_key, f
     barrier(CLK_LOCAL_MEM_FENCE);
     PRODUCT for (int quad = 0; quad < SLICE_QUADS; quad++) {
       float4 k[4];
-      UNROLL for (int n = 0; n < 4; n++) k[n] = keys[(w->across + n * ACROSS) * SLICE_PITCH + quad];
+      UNROLL for (int n = 0; n < 4; n++) k[n] = keys[(me.across + n * ACROSS) * SLICE_PITCH + quad];
       UNROLL for (int r = 0; r < ROWS; r++) {
-        const float4 q = queries[(w->down + r * DOWN) * SLICE_PITCH + quad], s = products[r];
+        const float4 q = queries[(me.down + r * DOWN) * SLICE_PITCH + quad], s = products[r];
         products[r] = (float4)(add_products(s.x, q, k[0]), add_products(s.y, q, k[1]),
                                add_products(s.z, q, k[2]), add_products(s.w, q, k[3]));
       }
@@ -51,15 +62,21 @@ INLINE void multiply_keys(const Task *task, const Workspace *w, int first_key, f
 // Leaves the weights in local memory, and brings the sums and the output to the new maxima.
 INLINE void weigh(const Task *task, const Workspace *w, int first_key, float4 *s, float *sums,
                   float4 *output) {
-  const int h = task->head, j = first_key + 4 * w->across;
+  const Place me = place_in(w);
+  const int h = task->head, j = first_key + 4 * me.across;
+  // A loop of its own, or the next would be too long for Intel's compiler to unroll.
   UNROLL for (int r = 0; r < ROWS; r++) {
-    const int row = w->down + r * DOWN, i = task->first_query + row;
+    s[r] *= scale_of(task, h, task->first_query + me.down + r * DOWN);
+    s[r] = CAPPED(s[r]);
+  }
+  UNROLL for (int r = 0; r < ROWS; r++) {
+    const int row = me.down + r * DOWN, i = task->first_query + row;
     s[r] = (float4)(score_of(task, s[r].x, h, i, j), score_of(task, s[r].y, h, i, j + 1),
                     score_of(task, s[r].z, h, i, j + 2), score_of(task, s[r].w, h, i, j + 3));
-    w->partials[row * WEIGHT_PITCH + w->across] = max4(s[r]);
+    w->partials[row * WEIGHT_PITCH + me.across] = max4(s[r]);
   }
   barrier(CLK_LOCAL_MEM_FENCE);
-  for (int row = get_local_id(0); row < TILE_QUERIES; row += ITEMS) {
+  for (int row = me.item; row < TILE_QUERIES; row += ITEMS) {
     float top = w->tops[row];
     UNROLL for (int n = 0; n < ACROSS; n++) top = fmax(top, w->partials[row * WEIGHT_PITCH + n]);
     w->factors[row] = weight_of(w->tops[row], top);
@@ -67,11 +84,11 @@ INLINE void weigh(const Task *task, const Workspace *w, int first_key, float4 *s
   }
   barrier(CLK_LOCAL_MEM_FENCE);
   UNROLL for (int r = 0; r < ROWS; r++) {
-    const int row = w->down + r * DOWN;
+    const int row = me.down + r * DOWN;
     const float top = w->tops[row], factor = w->factors[row];
     const float4 p = (float4)(weight_of(s[r].x, top), weight_of(s[r].y, top),
                               weight_of(s[r].z, top), weight_of(s[r].w, top));
-    w->tiles[row * WEIGHT_PITCH + w->across] = (float4)(held(p.x), held(p.y), held(p.z), held(p.w));
+    w->tiles[row * WEIGHT_PITCH + me.across] = (float4)(held(p.x), held(p.y), held(p.z), held(p.w));
     sums[r] = mad(sums[r], factor, sum4(p));
     UNROLL for (int c = 0; c < QUADS; c++) output[r * QUADS + c] *= factor;
   }
@@ -79,21 +96,21 @@ INLINE void weigh(const Task *task, const Workspace *w, int first_key, float4 *s
 
 INLINE void multiply_values(const Task *task, const Workspace *w, int first_key, float4 *output) {
   __local float4 *weights = w->tiles, *values = w->tiles + TILE_QUERIES * WEIGHT_PITCH;
-  const int item = get_local_id(0);
   _Pragma("unroll 1") for (int first = 0; first < TILE_KEYS; first += SLICE_KEYS) {
+    const Place me = place_in(w);
     STAGING for (int at = 0; at < SLICE_KEYS * VALUE_PITCH; at += ITEMS) {
-      const int row = (at + item) / VALUE_PITCH, quad = (at + item) % VALUE_PITCH;
+      const int row = (uint)(at + me.item) / VALUE_PITCH, quad = (uint)(at + me.item) % VALUE_PITCH;
       if (SLICE_KEYS * VALUE_PITCH % ITEMS == 0 || row < SLICE_KEYS)
-        values[at + item] =
+        values[at + me.item] =
             read_value(task, task->head, first_key + first + row, task->first_column + 4 * quad);
     }
     barrier(CLK_LOCAL_MEM_FENCE);
     PRODUCT for (int key = 0; key < SLICE_KEYS; key += 4) {
       float4 p[ROWS];
       UNROLL for (int r = 0; r < ROWS; r++)
-        p[r] = weights[(w->down + r * DOWN) * WEIGHT_PITCH + (first + key) / 4];
+        p[r] = weights[(me.down + r * DOWN) * WEIGHT_PITCH + (first + key) / 4];
       UNROLL for (int c = 0; c < QUADS; c++) {
-        __local const float4 *v = values + key * VALUE_PITCH + c * ACROSS + w->across;
+        __local const float4 *v = values + key * VALUE_PITCH + c * ACROSS + me.across;
         const float4 v0 = v[0], v1 = v[VALUE_PITCH];
         const float4 v2 = v[2 * VALUE_PITCH], v3 = v[3 * VALUE_PITCH];
         UNROLL for (int r = 0; r < ROWS; r++) {
@@ -109,11 +126,12 @@ INLINE void multiply_values(const Task *task, const Workspace *w, int first_key,
 
 // The most that the terms make of a score of 0, in this item's part of a tile. A NaN counts as 0.
 INLINE float best_case(const Task *task, const Workspace *w, int first_key) {
+  const Place me = place_in(w);
   float best = -INFINITY;
   STAGING for (int r = 0; r < ROWS; r++) {
-    const int i = min(task->first_query + w->down + r * DOWN, task->queries - 1);
+    const int i = min(task->first_query + me.down + r * DOWN, task->queries - 1);
     UNROLL for (int n = 0; n < 4; n++) {
-      const int j = min(first_key + 4 * w->across + n, task->keys - 1);
+      const int j = min(first_key + 4 * me.across + n, task->keys - 1);
       best = fmax(best, fmin(with_terms(task, 0.0f, task->head, i, j), 0.0f));
     }
   }
@@ -121,21 +139,22 @@ INLINE float best_case(const Task *task, const Workspace *w, int first_key) {
 }
 
 INLINE void finish(const Task *task, const Workspace *w, const float *sums, const float4 *output) {
+  const Place me = place_in(w);
   barrier(CLK_LOCAL_MEM_FENCE);
   UNROLL for (int r = 0; r < ROWS; r++)
-    w->partials[(w->down + r * DOWN) * WEIGHT_PITCH + w->across] = sums[r];
+    w->partials[(me.down + r * DOWN) * WEIGHT_PITCH + me.across] = sums[r];
   barrier(CLK_LOCAL_MEM_FENCE);
-  for (int row = get_local_id(0); row < TILE_QUERIES; row += ITEMS) {
+  for (int row = me.item; row < TILE_QUERIES; row += ITEMS) {
     float total = weight_of(sink_of(task, task->head, task->first_query + row), w->tops[row]);
     UNROLL for (int n = 0; n < ACROSS; n++) total += w->partials[row * WEIGHT_PITCH + n];
     w->factors[row] = total;
   }
   barrier(CLK_LOCAL_MEM_FENCE);
   UNROLL for (int r = 0; r < ROWS; r++) {
-    const int row = w->down + r * DOWN;
+    const int row = me.down + r * DOWN;
     UNROLL for (int c = 0; c < QUADS; c++)
         write_output(task, task->head, task->first_query + row,
-                     task->first_column + 4 * (c * ACROSS + w->across),
+                     task->first_column + 4 * (c * ACROSS + me.across),
                      normalised(output[r * QUADS + c], w->factors[row]));
   }
 }
@@ -147,14 +166,10 @@ INLINE void prefill(const Task *task, __local float4 *memory) {
   w.partials = (__local float *)(memory + TILE_MEMORY);
   w.tops = w.partials + TILE_QUERIES * WEIGHT_PITCH;
   w.factors = w.tops + TILE_QUERIES;
-  // Neighbouring items share a row of K, and items two apart a row of Q. NVIDIA's local memory
-  // serves such 16-byte loads in half the time.
-  const int pair = min(DOWN, PAIR);
-  w.across = item / pair % ACROSS;
-  w.down = item % pair + item / (pair * ACROSS) * pair;
   Vote vote = {(__local int *)(w.factors + TILE_QUERIES), 0};
+  w.zero = vote.flags + 2;
 
-  if (item == 0) vote.flags[0] = vote.flags[1] = 0;
+  if (item == 0) vote.flags[0] = vote.flags[1] = vote.flags[2] = 0;
   for (int row = item; row < TILE_QUERIES; row += ITEMS)
     w.tops[row] = sink_of(task, task->head, task->first_query + row);
   barrier(CLK_LOCAL_MEM_FENCE);

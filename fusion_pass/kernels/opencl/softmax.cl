@@ -38,9 +38,10 @@ INLINE float sink_of(const Task *task, int h, int i) {
   return SINKS;
 }
 
-INLINE float score_of(const Task *task, float product, int h, int i, int j) {
-  float s = product * scale_of(task, h, i);
-  if (SOFTCAP > 0.0f) s = SOFTCAP * tanh(s / SOFTCAP);
+// s is a scaled product, for a float or a float4.
+#define CAPPED(s) (SOFTCAP > 0.0f ? SOFTCAP * tanh((s) * (1.0f / SOFTCAP)) : (s))
+
+INLINE float score_of(const Task *task, float s, int h, int i, int j) {
   s = with_terms(task, s, h, i, j);
   return j < task->keys ? s : -INFINITY;
 }

@@ -14,7 +14,13 @@
 #define SKIPPED(T, axis) ((long)(T##_LOWER_PADDING)[axis] * PITCH(T, axis))
 // An input may be a view into a larger tensor, as after a Split.
 #define ORIGIN(T) (SKIPPED(T, 0) + SKIPPED(T, 1) + SKIPPED(T, 2) + SKIPPED(T, 3))
-#define STEP(T, axis, index) (DIM(T, axis) == 1 ? 0 : (index) * PITCH(T, axis))
+#define STEP(N, T, axis, index) (DIM(T, axis) == 1 ? 0 : (N)(index) * (N)PITCH(T, axis))
+#define STEPS(N, T, B, b, H, h, S, s, d) \
+  ((N)ORIGIN(T) + STEP(N, T, B, b) + STEP(N, T, H, h) + STEP(N, T, S, s) + (N)(d))
+// Where an element lies. 64 bits take twice the registers, so only a huge tensor gets them.
+#define OFFSET(T, B, b, H, h, S, s, d)                                                \
+  (ORIGIN(T) + DIM(T, 0) * PITCH(T, 0) < INT_MAX ? STEPS(uint, T, B, b, H, h, S, s, d) \
+                                                 : STEPS(ulong, T, B, b, H, h, S, s, d))
 #define ALIGNED(T) (((DIM(T, 3) | ORIGIN(T) | PITCH(T, 0) | PITCH(T, 1) | PITCH(T, 2)) & 3) == 0)
 
 #define LOAD_char(p, at) (p)[at]
@@ -49,21 +55,18 @@ typedef struct {
 #define WITHIN(n, axis, index) min(index, (int)task->input3[4 * n + axis] - 1)
 
 // The element of input n that belongs to head h, query i and key j.
-#define AT(n)                                                                                   \
-  JOIN(LOAD_, INPUT##n##_TYPE)(task->input##n, ORIGIN(INPUT##n) +                               \
-                                                   STEP(INPUT##n, 0, task->batch) +             \
-                                                   STEP(INPUT##n, 1, h) +                       \
-                                                   STEP(INPUT##n, 2, WITHIN(n, 2, i)) +         \
-                                                   STEP(INPUT##n, 3, WITHIN(n, 3, j)))
+#define AT(n)                                                                          \
+  JOIN(LOAD_, INPUT##n##_TYPE)(task->input##n,                                         \
+                               OFFSET(INPUT##n, 0, task->batch, 1, h, 2, WITHIN(n, 2, i), \
+                                      DIM(INPUT##n, 3) == 1 ? 0 : WITHIN(n, 3, j)))
 
 // Defines name(task, head, row, d): four features from d on, with zeros past the last.
 #define DEFINE_READER(name, n, B, H, S)                                                          \
   INLINE float4 name(const Task *task, int head, int row, int d) {                               \
     const int size = DIM(INPUT##n, 3);                                                           \
-    __global const INPUT##n##_TYPE *p = task->input##n + ORIGIN(INPUT##n) +                      \
-                                        STEP(INPUT##n, B, task->batch) +                         \
-                                        STEP(INPUT##n, H, head / (HEADS / DIM(INPUT##n, H))) +   \
-                                        STEP(INPUT##n, S, WITHIN(n, 2, row)) + d;                \
+    const int own = head / (HEADS / DIM(INPUT##n, H));                                           \
+    __global const INPUT##n##_TYPE *p =                                                          \
+        task->input##n + OFFSET(INPUT##n, B, task->batch, H, own, S, WITHIN(n, 2, row), d);      \
     if (ALIGNED(INPUT##n)) return d < size ? JOIN(LOAD4_, INPUT##n##_TYPE)(p) : (float4)0.0f;    \
     return (float4)(d < size ? JOIN(LOAD_, INPUT##n##_TYPE)(p, 0) : 0.0f,                        \
                     d + 1 < size ? JOIN(LOAD_, INPUT##n##_TYPE)(p, 1) : 0.0f,                    \
@@ -76,9 +79,8 @@ DEFINE_READER(read_key, 1, KEY_B, KEY_H, KEY_S)
 DEFINE_READER(read_value, 2, VALUE_B, VALUE_H, VALUE_S)
 
 INLINE void write_output(const Task *task, int head, int row, int d, float4 x) {
-  __global OUTPUT0_TYPE *p = task->output + ORIGIN(OUTPUT0) +
-                             STEP(OUTPUT0, OUTPUT_B, task->batch) + STEP(OUTPUT0, OUTPUT_H, head) +
-                             STEP(OUTPUT0, OUTPUT_S, row) + d;
+  __global OUTPUT0_TYPE *p = 
+      task->output + OFFSET(OUTPUT0, OUTPUT_B, task->batch, OUTPUT_H, head, OUTPUT_S, row, d);
   if (d >= WIDTH || row >= task->queries) return;
   if (ALIGNED(OUTPUT0)) {
     JOIN(STORE4_, OUTPUT0_TYPE)(x, p);

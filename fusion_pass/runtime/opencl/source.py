@@ -74,7 +74,6 @@ def _tile_macros(tiles: Tiles, limits: Limits) -> dict[str, object]:
         "LOCAL_MEMORY": tiles.memory,
         "SHARED_HEADS": tiles.shared_heads,
         "LEAST_GROUPS": limits.compute_units // 4,
-        "PAIR": 2,
         "STAGING": '_Pragma("unroll")' if tiles.roomy else '_Pragma("unroll 1")',
         "PRODUCT": '_Pragma("unroll 4")' if tiles.roomy else '_Pragma("unroll 1")',
     }

@@ -54,27 +54,28 @@ class Tiles:
 
     @property
     def memory(self) -> int:
-        statistics = self.queries * ((self.across | 1) + 2) + 2
+        statistics = self.queries * ((self.across | 1) + 2) + 3
         scoring = self.shared_heads * self.items * 5
         merging = 4 * self.items * self.quads + 2 * self.down
         return -(-max(4 * self.tile_memory + statistics, scoring, merging) // 4)
 
 
-def choose(limits: Limits, depth: int | None, width: int | None) -> Tiles:
-    """`depth` is the head size of Q and K, and `width` that of V."""
+def choose(limits: Limits, depth: int | None, width: int | None, extras: int = 0) -> Tiles:
+    """`depth` is the head size of Q and K, and `width` that of V. `extras` counts the op's other
+    tensors, whose elements need registers too."""
     fitting = (
         tiles
-        for tiles in _shrinking(limits, depth or _USUAL_SIZE, width or _USUAL_SIZE)
+        for tiles in _shrinking(limits, depth or _USUAL_SIZE, width or _USUAL_SIZE, extras)
         if tiles.items <= limits.work_group
         and tiles.memory * _QUAD <= min(limits.local_memory, _ENOUGH_MEMORY)
     )
     return next(fitting, Tiles(1, 1, 1, 1, 1, 4, 1, roomy=False))
 
 
-def _shrinking(limits: Limits, depth: int, width: int) -> Iterator[Tiles]:
+def _shrinking(limits: Limits, depth: int, width: int, extras: int) -> Iterator[Tiles]:
     """From the fastest to the smallest."""
     roomy = limits.registers > 200
-    rows, most_quads = (8 if roomy else 4), 2
+    rows, most_quads = 8 if roomy else 3 if extras > 2 and width > 64 else 4, 2
     depth_quads, width_quads = -(-depth // 4), -(-width // 4)
     widest = 16 if width_quads > 8 else 8
     for items in (128, 64, 32, 16, 8, 4, 2):
@@ -90,5 +91,5 @@ def _shrinking(limits: Limits, depth: int, width: int) -> Iterator[Tiles]:
                 base,
                 slice_quads=-(-depth_quads // slices),
                 slice_keys=min(base.keys, max(4 * most // quads, 4)),
-                shared_heads=4 if most > 4 else 1,
+                shared_heads=1 if most == 4 else 4 if roomy or quads == 1 else 2,
             )
