@@ -21,8 +21,8 @@ opencl: $(OPENCL)/pocl.env
 $(OPENCL)/pocl.env: tools/opencl/install tools/opencl/layer.c
 	tools/opencl/install pocl
 
-$(OPENCL)/intel.env: $(OPENCL)/pocl.env | $(BIN)/python
-	PYTHON=$(BIN)/python tools/opencl/install intel
+$(OPENCL)/intel.env: $(OPENCL)/pocl.env
+	PYTHON=$(PYTHON) tools/opencl/install intel
 
 lint: .venv/cpu.stamp .venv/dev.stamp
 	$(BIN)/ruff check .

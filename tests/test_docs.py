@@ -9,8 +9,9 @@ import pytest
 from typer.testing import CliRunner
 
 from fusion_pass.cli import app
+from fusion_pass.ov_import import ov
 from fusion_pass.precision import BOUNDS
-from models import exported
+from models import exported, ov_nets
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -28,6 +29,7 @@ def model_folder(tmp_path, monkeypatch):
     (tmp_path / "onnx").mkdir()
     for path in ("model.onnx", "onnx/model.onnx"):
         onnx.save(model, path)
+    ov.save_model(ov_nets.converted("llama.torchscript.sdpa.past.tf4"), "model.xml")
 
 
 def test_the_python_snippets_run(model_folder):

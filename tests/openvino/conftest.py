@@ -9,8 +9,10 @@ def pytest_runtest_setup(item):
     needs_f16 = item.get_closest_marker("gpu_f16")
     if not (needs_f16 or item.get_closest_marker("gpu")):
         return
+    required = os.environ.get("FUSION_PASS_REQUIRE_GPU")
     if not any(name.startswith("GPU") for name in core().available_devices):
-        outcome = pytest.fail if os.environ.get("FUSION_PASS_REQUIRE_GPU") else pytest.skip
+        outcome = pytest.fail if required else pytest.skip
         outcome("OpenVINO finds no GPU; `make opencl` installs a stand-in that runs on the CPU")
     if needs_f16 and "FP16" not in core().get_property("GPU", "OPTIMIZATION_CAPABILITIES"):
-        pytest.skip("the OpenCL device has no float16; `make test-f16` installs one that does")
+        outcome = pytest.fail if required == "f16" else pytest.skip
+        outcome("the OpenCL device has no float16; `make test-f16` installs one that does")

@@ -10,6 +10,7 @@ from fusion_pass.lower import openvino_gpu
 from fusion_pass.lower.ov_op import fused_ops
 from fusion_pass.lower.ov_pinning import ATTRIBUTE
 from fusion_pass.ov_import import ov
+from fusion_pass.verify.compare import difference
 from fusion_pass.verify.samples import Trial
 from models import exported, ov_nets
 from models.net import MIN, Net
@@ -236,15 +237,13 @@ def test_fp32_is_pinned_in_the_file_and_other_modes_are_reported(tmp_path, mode)
 
 @pytest.mark.gpu_f16
 def test_a_pinned_stock_op_does_not_overflow_in_a_float16_model():
-    feed = {name: np.full((1, 4, 7, 8), 400, np.float32) for name in "qkv"}
+    model, feed = ov_nets.plain(), {name: 400 * x for name, x in qkv_feed().items()}
+    want = source_outputs(model, feed)[0]
     pinned, free = (
-        fusion_pass.compile_openvino(model, "GPU", {"GPU_ENABLE_SDPA_OPTIMIZATION": False})(feed)[0]
-        for model in (
-            fusion_pass.fuse(ov_nets.plain(), "openvino", m).model for m in ("fp32", "fp16")
-        )
+        fusion_pass.compile_openvino(fusion_pass.fuse(model, "openvino", mode).model, "GPU")(feed)
+        for mode in ("fp32", "fp16")
     )
-    np.testing.assert_allclose(pinned, 400, rtol=1e-3)
-    assert not np.isfinite(free).any()
+    assert difference(pinned[0], want) < 1e-2 < difference(free[0], want)
 
 
 def test_a_wrong_fusion_is_caught(monkeypatch):
