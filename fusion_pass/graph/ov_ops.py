@@ -156,7 +156,7 @@ def _range(node: OvNode, attributes: dict[str, Any]) -> Reading:
 @translates("Gather")
 def _gather(node: OvNode, attributes: dict[str, Any]) -> Reading:
     _require(not attributes.get("batch_dims"))
-    return Reading("Gather", {"axis": _integers(node, 2)[0]}, (0, 1))
+    return Reading("Gather", {"axis": _integers(node, 2)[0], "zeros_outside": True}, (0, 1))
 
 
 @translates("Slice")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial, reduce
 
 import numpy as np
 
@@ -50,7 +51,7 @@ def lower(editor: Editor, site: Site) -> None:
     if own_rows != rows:
         query = build("Expand", query, writer.sizes([rows, 1]))
 
-    causal = _is_plainly_causal(attention.terms)
+    causal = rows == keys and _is_plainly_causal(attention.terms)
     mask = zero = build.constant(0, FLOAT32)
     for term in () if causal else attention.terms:
         mask = with_term(build, term, mask, writer.sizes([rows]), writer.sizes([keys]))
@@ -74,7 +75,23 @@ def lower(editor: Editor, site: Site) -> None:
         output = build.named(pinned_op(inputs, causal=causal), _OP)
     else:
         output = build(_OP, *inputs, causal=causal)
-    writer.bind(site.result, _finished(build, output, dead, site))
+    writer.bind(site.result, _finished(build, site, output, dead))
+
+
+def _finished(build: Builder, site: Site, output: Port, dead: Port | None) -> Port:
+    """With zeros where the source has them, and in the source's type and layout."""
+    attention = site.attention
+    # Zeroing takes a pass over the output. It is not worth that merely in case a bias holds -inf,
+    # when the source would then give NaN; such a row attends to every key instead.
+    zeroes = site.safe or any(term.fill == -np.inf for term in attention.terms)
+    blanks = [dead] if dead is not None and zeroes else []
+    if attention.nan_guard:
+        blanks.append(build("IsNaN", output))
+    if blanks:
+        # The CPU plugin crashes on two Selects in a row, and rejects a zero that the mask shares.
+        zero = build.constant(np.zeros((1, 1, 1, 1)), FLOAT32)
+        output = build("Where", reduce(partial(build, "Or"), blanks), zero, output)
+    return stored(build, build.cast(output, site.result.dtype), attention.output)
 
 
 def _scaled_early(build: Builder, attention: Attention[Port]) -> Attention[Port]:
@@ -89,18 +106,6 @@ def _scaled_early(build: Builder, attention: Attention[Port]) -> Attention[Port]
     return replace(attention, query=replace(query, tensor=scaled), scale=1.0)
 
 
-def _finished(build: Builder, output: Port, dead: Port | None, site: Site) -> Port:
-    # Zeroing takes a pass over the output. It is not worth that merely in case a bias holds -inf,
-    # when the source would then give NaN; such a row attends to every key instead.
-    blank = dead if site.safe or any(x.fill == -np.inf for x in site.attention.terms) else None
-    if site.attention.nan_guard:  # in the same Select, as two in a row crash the CPU plugin
-        is_nan = build("IsNaN", output)
-        blank = is_nan if blank is None else build("Or", is_nan, blank)
-    if blank is not None:
-        output = build("Where", blank, build.constant(0, FLOAT32), output)
-    return stored(build, build.cast(output, site.result.dtype), site.attention.output)
-
-
 def _lengths(site: Site) -> tuple[Size, ...]:
     """Of the query, the key and the output."""
     attention = site.attention
@@ -110,7 +115,8 @@ def _lengths(site: Site) -> tuple[Size, ...]:
 
 
 def _is_plainly_causal(terms: Sequence[Term[Port]]) -> bool:
-    """The op's own flag counts from the top left, and makes it ignore its mask."""
+    """The op's own flag makes it ignore its mask. It counts from the top left, unless the keys come
+    from a variable, so it is only for square scores."""
     if len(terms) != 1 or terms[0].fill > _ABSORBING or terms[0].action is Action.FLOOR:
         return False
     return terms[0] == Term(right=0, action=terms[0].action, fill=terms[0].fill)

@@ -23,8 +23,12 @@ def unfused(build: Builder, attention: Attention[Port]) -> Port:
     if attention.softcap:
         cap = build.like(attention.softcap, scores)
         scores = build("Mul", build("Tanh", build("Div", scores, cap)), cap)
+    rows = build.size(query, 2)  # which may be one, for masks that have many
+    for tensor in (x for x in attention.tensors[3:] if x is not None):
+        own = build.size(with_four_axes(build, tensor), 2)
+        rows = build("Where", build("Equal", rows, build.constant(1)), own, rows)
     for term in attention.terms:
-        scores = with_term(build, term, scores, build.size(query, 2), build.size(key, 2))
+        scores = with_term(build, term, scores, rows, build.size(key, 2))
     output = build("MatMul", _softmax(build, scores, attention), value)
     dtype = numpy_type(attention.query.tensor.get_element_type())
     return stored(build, build.cast(output, dtype or FLOAT32), attention.output)
@@ -71,7 +75,9 @@ def with_heads_of(build: Builder, x: Port, query: Port) -> Port:
     (_, own, _, features), (_, heads, _, _) = (dimensions(y) or [None] * 4 for y in (x, query))
     if own and own == heads:
         return x
-    one, count = build.constant([1]), build.size(query, 1)
+    # If the query's one head was broadcast, the CPU plugin reports the size from before that.
+    one, count = build.constant([1]), build("Max", build.size(query, 1), build.size(x, 1))
+    count = build.constant([heads]) if heads else count
     group = (
         build.constant([heads // own]) if own and heads else build("Div", count, build.size(x, 1))
     )

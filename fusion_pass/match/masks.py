@@ -282,7 +282,14 @@ def picked(reader: MaskReader, node: Node, window: Window) -> Recipe:
     given = algebra.cast(reader.read(node[1], window[axis:end]), INT64)
     wrapped = algebra("Add", given, recipe.size(shape[axis]))
     picks = algebra("Where", reader.apply("Less", given, recipe.size(0)), wrapped, given)
-    return reader.read(node[0], (*window[:axis], Index(picks=picks), *window[end:]))
+    found = reader.read(node[0], (*window[:axis], Index(picks=picks), *window[end:]))
+    if not node.attributes.get("zeros_outside"):  # in ONNX, an index out of range is an error
+        return found
+    below = reader.apply("Less", picks, recipe.size(0))
+    inside = algebra(
+        "And", algebra("Not", below), reader.apply("Less", picks, recipe.size(shape[axis]))
+    )
+    return algebra("Where", inside, found, recipe.constant(0, found.dtype))
 
 
 @reads("GatherND")

@@ -38,6 +38,8 @@ class _Core:
 
 
 def match_softmax(softmax: Node, scope: Scope) -> Site:
+    if reason := softmax.attributes.get("ambiguous"):
+        raise Refusal(reason)
     after = path_to_product(softmax)
     failure: Exception | None = None
     for first, before in paths_from_product(softmax):

@@ -139,7 +139,10 @@ class Runner:
         """The model's inputs and outputs go by the given names."""
         self._compiled = compile_owned(model.clone(), device, config)
         self._request = self._compiled.create_infer_request()
-        self._inputs, self._outputs = inputs, outputs
+        self._model, self._inputs, self._outputs = model, inputs, outputs
+        # On one thread, the CPU plugin runs on past shapes that do not fit, and then crashes.
+        lone = device == "CPU" and self._compiled.get_property("INFERENCE_NUM_THREADS") == 1
+        self._fitting: set[tuple[tuple[int, ...], ...]] | None = set() if lone else None
 
     def precision(self) -> str:
         """Such as " in f16", or nothing if the device does not say."""
@@ -148,8 +151,14 @@ class Runner:
         except RuntimeError:
             return ""
 
+    def _check_shapes(self, shapes: tuple[tuple[int, ...], ...]) -> None:
+        if self._fitting is not None and shapes not in self._fitting:
+            self._model.clone().reshape(dict(enumerate(map(ov.PartialShape, map(list, shapes)))))
+            self._fitting.add(shapes)
+
     def __call__(self, feed: Feed) -> dict[str, Any]:
         try:
+            self._check_shapes(tuple(feed[name].shape for name in self._inputs))
             self._request.reset_state()
             for index, name in enumerate(self._inputs):
                 fill(self._request.get_input_tensor(index), feed[name])

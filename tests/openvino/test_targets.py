@@ -5,11 +5,14 @@ import pytest
 
 import fusion_pass
 from fusion_pass import MismatchError, OptionError
+from fusion_pass.attention import Attention, Operand, Term
 from fusion_pass.graph.ov_walk import all_nodes
 from fusion_pass.lower import openvino_gpu
 from fusion_pass.lower.ov_op import fused_ops
 from fusion_pass.lower.ov_pinning import ATTRIBUTE
 from fusion_pass.ov_import import ov
+from fusion_pass.runtime.ov_compile import exact_settings
+from fusion_pass.verify import ov_subject
 from fusion_pass.verify.compare import difference
 from fusion_pass.verify.samples import Trial
 from models import exported, ov_nets
@@ -156,7 +159,7 @@ def test_a_stateful_decoder_keeps_its_state(target):
     for count in (6, 1, 1, 3):
         positions = np.arange(seen, seen := seen + count) + np.zeros((2, 1), np.int64)
         feed = {
-            "input_ids": positions + [[0], [3]],
+            "input_ids": positions + np.array([[0], [3]]),
             "attention_mask": (np.arange(seen) >= [[0], [2]]).astype(np.int64),
             "position_ids": positions,
             "beam_idx": np.arange(2, dtype=np.int32),
@@ -291,3 +294,72 @@ def test_a_window_mask_of_another_length_than_the_keys_still_fails(target):
     assert "window 3" in result.report.sites[0].description
     with pytest.raises(RuntimeError, match="as_long_as_the_keys"):
         compiled(result.model)(short)
+
+
+def cached(x):
+    """All that `x` has been so far, and the node that stores it."""
+    info = ov.op.util.VariableInfo()
+    info.data_shape, info.data_type, info.variable_id = (
+        x.partial_shape,
+        x.element_type,
+        x.friendly_name,
+    )
+    variable = ov.op.util.Variable(info)
+    joined = ops.concat([ops.read_value(ops.constant(np.zeros((2, 4, 0, 8), "f")), variable), x], 2)
+    return joined, ops.assign(joined, variable)
+
+
+def position(x):
+    return ops.range(0, ops.gather(ops.shape_of(x), 2, 0), 1, "i64")
+
+
+def test_a_mask_from_the_top_left_does_not_become_a_flag_that_a_cache_would_move():
+    inputs = operands()
+    (k, v), assigns = zip(*map(cached, inputs[1:]), strict=True)
+    keep = ops.less_equal(position(k), ops.unsqueeze(position(inputs[0]), 1))
+    output = attention(inputs[0], k, v, lambda s: ops.select(keep, s, np.float32(-np.inf)))
+    model = ov.Model([ops.result(output)], assigns, inputs)
+    fused = assert_fuses(model, "openvino").model
+    requests = [compiled(x).create_infer_request() for x in (fused, model)]
+    for count in (3, 1, 2):
+        feed = qkv_feed(queries=count, keys=count)
+        assert_close(*(request.infer(feed).to_tuple() for request in requests))
+
+
+@targets
+def test_a_causal_flag_over_a_cache_is_left_alone(target):
+    inputs = operands()
+    (k, v), assigns = zip(*map(cached, inputs[1:]), strict=True)
+    output = ops.scaled_dot_product_attention(inputs[0], k, v, causal=True)
+    (site,) = fusion_pass.fuse(ov.Model([ops.result(output)], assigns, inputs), target).report.sites
+    assert "from the first key or from the last" in site.reason
+
+
+@targets
+def test_a_position_beyond_a_stored_triangle_picks_a_row_of_zeros(target):
+    inputs = [*operands(), ops.parameter([-1], np.int64, name="positions")]
+    keep = ops.gather(np.tri(7, dtype=bool), inputs[3], 0)
+    output = attention(*inputs[:3], lambda s: ops.select(keep, s, np.float32(MIN)))
+    feed = qkv_feed() | {"positions": np.array([0, 6, 7, -1, -9])}
+    assert_fuses(ov.Model([output], inputs), target, feed, inputs=feed)
+
+
+@targets
+def test_one_query_head_may_be_broadcast_over_heads_of_unknown_number(target):
+    inputs = [ops.parameter([-1, -1, -1, 8], np.float32, name=name) for name in "qkv"]
+    assert_fuses(ov.Model([attention(*inputs)], inputs), target, qkv_feed(heads=1), qkv_feed())
+
+
+@pytest.mark.parametrize("device", ["CPU", pytest.param("GPU", marks=pytest.mark.gpu)])
+def test_one_query_may_be_broadcast_over_the_rows_of_a_mask(device):
+    operands = (Operand(x) for x in qkv_feed(queries=1).values())
+    term = Term(bias=normal(1, 1, 5, 1), right=0, fill=MIN)
+    assert_matches_reference(Attention(*operands, terms=(term,)), device, dynamic=True)
+
+
+def test_verification_survives_inputs_that_do_not_fit_on_one_thread(monkeypatch):
+    lone = exact_settings("CPU") | {"INFERENCE_NUM_THREADS": 1}
+    monkeypatch.setattr(ov_subject, "exact_settings", lambda _: lone)
+    inputs = [*operands(), ops.parameter([-1, 1, -1, -1], np.float32, name="mask")]
+    model = ov.Model([attention(*inputs[:3], lambda s: ops.add(s, inputs[3]))], inputs)
+    assert fusion_pass.fuse(model).report.verification.error < 1e-5
