@@ -6,6 +6,7 @@ import logging
 import statistics
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -23,7 +24,7 @@ from tools.bench.tables import milliseconds, print_table
 
 Feed = dict[str, np.ndarray]
 ENTRANTS = ("Original", "Fused", "ORT optimiser", "OpenVINO")
-_LEAST_SECONDS = 15  # on each row, since short runs are the noisiest
+_LEAST_SECONDS = 4  # on each row with each set of sessions, since short runs are the noisiest
 _rng = np.random.default_rng(0)
 
 
@@ -114,31 +115,46 @@ def _runner(entrant: str, path: Path, threads: int) -> Callable[[Feed], np.ndarr
     return lambda feed: session.run(None, feed)[0]
 
 
+def _time(
+    subject: Subject, files: dict[str, Path], threads: int, rounds: int
+) -> tuple[dict[tuple[str, str], list[float]], dict[tuple[str, str], bool]]:
+    """The times and whether the output is right, for each feed and entrant.
+
+    Two sessions of one file can differ by several percent, for as long as they live. So all are
+    opened once for each entrant, which then goes first.
+    """
+    times: dict[tuple[str, str], list[float]] = defaultdict(list)
+    right = {}
+    for first in range(len(ENTRANTS)):
+        order = ENTRANTS[first:] + ENTRANTS[:first]
+        runners = {name: _runner(name, files[name], threads) for name in order}
+        for label, feed in subject.feeds.items():
+            want = runners["Original"](feed)
+            for name, run in runners.items():
+                right[label, name] = difference(run(feed), want) <= subject.tolerance
+            start, done = time.monotonic(), 0
+            while done < rounds or time.monotonic() - start < _LEAST_SECONDS:
+                done += len(ENTRANTS)
+                for name, run in runners.items():
+                    times[label, name] += burst([partial(run, feed)])
+        del runners, run
+    return times, right
+
+
 def _rows(subject: Subject, threads: int, rounds: int) -> Iterator[list[str]]:
     with tempfile.TemporaryDirectory() as folder:
         files = _files(subject, Path(folder))
-        runners = {name: _runner(name, path, threads) for name, path in files.items()}
+        times, right = _time(subject, files, threads, rounds)
         for label, feed in subject.feeds.items():
-            want = runners["Original"](feed)
-            right = {
-                name: difference(run(feed), want) <= subject.tolerance
-                for name, run in runners.items()
-            }
-            assert right["Fused"]
-            times: dict[str, list[float]] = {name: [] for name in runners}
-            start, done = time.monotonic(), 0
-            while (done := done + 1) <= rounds or time.monotonic() - start < _LEAST_SECONDS:
-                for name, run in runners.items():
-                    times[name] += burst([partial(run, feed)])
-            seconds = {name: statistics.median(own) for name, own in times.items()}
+            assert right[label, "Fused"]
+            seconds = {name: statistics.median(times[label, name]) for name in files}
             cells = []
             for name, path in files.items():
                 library = fusion_pass.library_path() if name == "Fused" else None
                 job = "openvino" if name == "OpenVINO" else "ort"
                 peak = peak_megabytes(job, path, feed=feed, threads=threads, library=library)
-                cells.append(
-                    f"{milliseconds(seconds[name])} ({peak:.0f}){', differs' * (not right[name])}"
-                )
+                remark = "" if right[label, name] else ", differs"
+                cells.append(f"{milliseconds(seconds[name])} ({peak:.0f}){remark}")
             yield [
                 f"{subject.name}, {label}",
                 *cells,
