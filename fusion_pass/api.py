@@ -39,6 +39,8 @@ class Result:
         ONNX's external weights go to "PATH.data", and those of "NAME.xml" to "NAME.bin". If this
         fails or is interrupted, the source and any older file at `path` are still whole.
         """
+        if not isinstance(path, str | os.PathLike):
+            raise SaveError(f"expected a path to save to, not {type(path).__name__}")
         if os.fspath(path).endswith(("/", os.sep)):
             raise SaveError(f"{path}: is a folder; name the file to write")
         self._output.save(Path(path))

@@ -47,6 +47,7 @@ class OpenVinoOutput:
         files = [Path(source)] if isinstance(source, str | os.PathLike) else []
         mapped = (path.with_suffix(".bin") for path in files if is_openvino(path))
         self._weights = {path: _version(path) for path in mapped}
+        self._needed = {os.path.realpath(x) for path in files for x in source_weights(path)}
 
     def model(self) -> Any:
         # A file that was replaced or removed is still mapped as it was, unlike one written to.
@@ -59,9 +60,8 @@ class OpenVinoOutput:
     def save(self, path: Path) -> None:
         from fusion_pass.graph import ov_save
 
-        taken = {os.path.realpath(weights) for weights in self._weights}
-        own = _entry(path.with_suffix(".bin")) if path.name else None
-        if own and os.path.join(*own) in taken and _entry(path) != self._source:  # noqa: PTH118
+        weights = _entry(path.with_suffix(".bin")) if path.suffix == ".xml" else None
+        if weights and str(Path(*weights)) in self._needed and _entry(path) != self._source:
             raise SaveError(f"{path}: its .bin holds the source's weights; choose another name")
         ov_save.save(self.model(), path)
 

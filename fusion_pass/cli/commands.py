@@ -4,6 +4,7 @@ import io
 import os
 import signal
 import sys
+import warnings
 from importlib.metadata import version as installed_version
 from pathlib import Path
 from typing import Annotated
@@ -134,6 +135,10 @@ def fuse(
             result = Result(*pipeline.run(model, options, progress), model)
             progress("Saving", 0, 0)
             result.save(output)
+        if output.endswith(".xml") and result.report.target == "native":
+            result.report.notes.append(
+                "the file is ONNX despite its name; --target openvino writes IR"
+            )
         _publish(result.report, report, wrote=output)
 
 
@@ -267,6 +272,7 @@ def _publish(report: Report, path: Path | None, *, wrote: str | None = None) -> 
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so temporary files are removed
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # or a closed pipe would exit as a mismatch does
+    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     app(prog_name="fusion-pass")

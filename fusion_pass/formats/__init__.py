@@ -12,11 +12,10 @@ TARGETS = ("native", "openvino", "openvino-gpu")
 
 def open_draft(source: ModelSource, target: str | None = None, device: str | None = None) -> Draft:
     """`device` is the OpenVINO device that is to check the fused model."""
-    target = target or ("openvino" if is_openvino(source) else "native")
-    if target != "native":
+    if target != "native" and (target or is_openvino(source)):
         from fusion_pass.formats.openvino import OpenVinoDraft
 
-        return OpenVinoDraft(source, target, device or "CPU")
+        return OpenVinoDraft(source, target, "CPU" if device is None else device)
     if is_openvino(source):
         raise OptionError(
             f"{name_of(source)}: is OpenVINO IR, so its target must be openvino or openvino-gpu"

@@ -29,12 +29,13 @@ _STOCK = "ScaledDotProductAttention"
 class OpenVinoDraft:
     names_masks = True
 
-    def __init__(self, source: ModelSource, target: str, device: str) -> None:
+    def __init__(self, source: ModelSource, target: str | None, device: str) -> None:
         require_device(device)
-        self.target, self._device, self._is_stock = target, device, target == "openvino"
-        self._lowering = openvino if self._is_stock else openvino_gpu
         self._model, labels = read(source)
         self.fused_already = len(list(fused_ops(self._model)))
+        self.target = target or ("openvino-gpu" if self.fused_already else "openvino")
+        self._device, self._is_stock = device, self.target == "openvino"
+        self._lowering = openvino if self._is_stock else openvino_gpu
         if self._is_stock and self.fused_already:
             raise OptionError(
                 f"{name_of(source)}: holds our own op, which stock OpenVINO cannot load; "
@@ -74,7 +75,7 @@ class OpenVinoDraft:
         notes = []
         if not self._is_stock and not on_kernel:
             notes.append(
-                f"the op's definition was checked on the {self._device}, not the kernel; "
+                f"the op's definition was checked on {self._device}, not the kernel; "
                 "--device GPU checks that"
             )
         source = OpenVinoSubject.of(before)

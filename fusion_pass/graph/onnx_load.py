@@ -68,7 +68,10 @@ def load(model: ModelSource) -> onnx.ModelProto:
         for tensor in list(external_tensors(proto)):
             _locate(tensor, Path(model))
     else:
-        raise ModelError(f"expected a path or an onnx.ModelProto, not {type(model).__name__}")
+        raise ModelError(
+            f"expected a path or an onnx.ModelProto, not {type(model).__name__}; "
+            "an openvino.Model suits only fuse and compile_openvino"
+        )
     if not proto.graph.output or not proto.opset_import:
         raise ModelError(f"{name_of(model)}: is truncated, or is not an ONNX model")
     if max(depth for _, depth in graphs(proto.graph)) > MAX_NESTING:

@@ -19,13 +19,13 @@ def compile_openvino(
     Args:
         model: The path of an IR or ONNX file, an `openvino.Model` or an `onnx.ModelProto`.
         device: As for `Core.compile_model`.
-        config: Likewise. With our kernel, CACHE_DIR is ignored with a warning.
+        config: Likewise. With our kernel on a GPU, CACHE_DIR is ignored with a warning.
     """
     from fusion_pass.runtime.ov_compile import compile_owned
     from fusion_pass.runtime.ov_read import read
 
     own, _ = read(model)
     try:
-        return compile_owned(own, device, config or {})
+        return compile_owned(own, device, {} if config is None else config)
     except ModelError as error:
         raise ModelError(f"{name_of(model)}: {error}") from error

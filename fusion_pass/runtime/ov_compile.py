@@ -28,6 +28,10 @@ def is_gpu(device: str) -> bool:
     return device.partition(".")[0] == "GPU"
 
 
+def _has_halves(device: str) -> bool:
+    return "FP16" in core().get_property(device, "OPTIMIZATION_CAPABILITIES")
+
+
 def exact_settings(device: str) -> dict[str, str]:
     """By default the plugins lower the precision, and quantise activations and the KV cache."""
     if device != "CPU" and not is_gpu(device):
@@ -53,13 +57,15 @@ def require_device(device: str) -> None:
 def compile_owned(model: OvModel, device: str, config: Mapping[Any, Any]) -> Any:
     """Our ops are replaced in `model` itself, which must be the caller's to change."""
     require_device(device)
+    if not isinstance(config, Mapping) or not all(
+        isinstance(x, str) or callable(x) for x in config
+    ):
+        raise OptionError("the config must be a dict from property names to values")
     settings = {name if isinstance(name, str) else name(): x for name, x in config.items()}
     if device == "GPU" and "DEVICE_ID" in settings:
         device = f"GPU.{settings.pop('DEVICE_ID')}"
     try:
-        if is_gpu(device) and "FP16" not in core().get_property(
-            device, "OPTIMIZATION_CAPABILITIES"
-        ):
+        if is_gpu(device) and not _has_halves(device):
             _decompress(model)
         if next(fused_ops(model), None) is None:
             return core().compile_model(model, device, settings)
@@ -137,15 +143,21 @@ class Runner:
         config: Mapping[str, Any],
     ) -> None:
         """The model's inputs and outputs go by the given names."""
-        self._compiled = compile_owned(model.clone(), device, config)
+        self._model, self._device, self._config = model, device, config
+        self._compiled = self._compile()
         self._request = self._compiled.create_infer_request()
-        self._model, self._inputs, self._outputs = model, inputs, outputs
+        self._inputs, self._outputs = inputs, outputs
         # On one thread, the CPU plugin runs on past shapes that do not fit, and then crashes.
         lone = device == "CPU" and self._compiled.get_property("INFERENCE_NUM_THREADS") == 1
         self._fitting: set[tuple[tuple[int, ...], ...]] | None = set() if lone else None
 
+    def _compile(self) -> Any:
+        return compile_owned(self._model.clone(), self._device, self._config)
+
     def precision(self) -> str:
         """Such as " in f16", or nothing if the device does not say."""
+        if is_gpu(self._device) and not _has_halves(self._device):
+            return " in f32"
         try:
             return f" in {self._compiled.get_property('INFERENCE_PRECISION_HINT').to_string()}"
         except RuntimeError:
@@ -159,6 +171,8 @@ class Runner:
     def __call__(self, feed: Feed) -> dict[str, Any]:
         try:
             self._check_shapes(tuple(feed[name].shape for name in self._inputs))
+            if self._request is None:
+                self._request = self._compile().create_infer_request()
             self._request.reset_state()
             for index, name in enumerate(self._inputs):
                 fill(self._request.get_input_tensor(index), feed[name])
@@ -166,7 +180,8 @@ class Runner:
         except KeyError as error:
             raise ModelError(f'it needs the input "{error.args[0]}"') from error
         except RuntimeError as error:
-            self._request = self._compiled.create_infer_request()
+            # After a failed run, the CPU plugin's compiled model gives garbage for valid inputs.
+            self._request = None
             raise ModelError(f"OpenVINO cannot run it: {cause(error)}") from error
         tensors = self._request.output_tensors
         return {name: to_array(x).copy() for name, x in zip(self._outputs, tensors, strict=True)}

@@ -1,5 +1,4 @@
 import pytest
-from fusion_pass.verify.variants import exposing
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -9,6 +8,7 @@ from fusion_pass.graph.onnx_view import read_view
 from fusion_pass.graph.sizes import divide, evaluate, sources, symbol_of
 from fusion_pass.runtime.ort import Runner
 from fusion_pass.verify.samples import Sampler, Trial
+from fusion_pass.verify.variants import exposing
 from models import exported
 
 

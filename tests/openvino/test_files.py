@@ -11,6 +11,7 @@ import pytest
 import fusion_pass
 from fusion_pass import ModelError, SaveError
 from fusion_pass.ov_import import ov
+from fusion_pass.runtime.ov_compile import Runner
 from models import exported, ov_nets
 from tests.cli.test_commands import command
 from tests.openvino.support import TARGETS, compiled, source_outputs
@@ -156,6 +157,37 @@ def test_verify_compares_onnx_with_ir_and_notices_a_difference():
     assert command("verify", "bert.onnx", "bert.xml").exit_code == 0
     ov.save_model(ov_nets.projected(lambda x: ov.opset13.constant(np.abs(x))), "other.xml")
     assert command("verify", "model.xml", "other.xml").exit_code == 1
+
+
+def test_a_rejected_guess_at_the_inputs_does_not_spoil_the_comparison():
+    model = ov_nets.converted("bert.dynamo.sdpa.tf5")
+    ov.save_model(model, "bert.xml", compress_to_fp16=False)
+    run = Runner(model, *(names := ([x.any_name for x in model.inputs], ["y"])), "CPU", {})
+    good = {name: np.ones((2, 9), np.int64) for name in names[0]}
+    want = Runner(model, *names, "CPU", {})(good)["y"]
+    with pytest.raises(ModelError):
+        run(good | {"attention_mask": np.ones((2, 4), np.int64)})
+    np.testing.assert_array_equal(run(good)["y"], want)
+
+    result = model.get_result()
+    result.input(0).replace_source_output(ov.opset13.negative(result.input_value(0)).output(0))
+    ov.save_model(model, "negated.xml", compress_to_fp16=False)
+    assert command("verify", "bert.xml", "negated.xml").exit_code == 1
+
+
+def test_ir_is_not_saved_over_an_onnx_sources_weights(folder):
+    model = exported.load("bert.dynamo.sdpa.tf5")
+    onnx.save(model, "bert.onnx", save_as_external_data=True, location="bert.bin")
+    result, before = fusion_pass.fuse("bert.onnx", "openvino"), contents(folder)
+    with pytest.raises(SaveError, match="holds the source's weights"):
+        result.save("bert.xml")
+    assert contents(folder) == before and result.report.verification.error < 1e-4
+
+
+@pytest.mark.parametrize("config", ["LATENCY", {1: 2}])
+def test_a_config_that_is_no_dict_of_properties_is_refused(config):
+    with pytest.raises(fusion_pass.OptionError, match="config must be"):
+        fusion_pass.compile_openvino("model.xml", "CPU", config)
 
 
 def python(code):

@@ -107,7 +107,10 @@ def test_ir_gets_the_stock_op_by_default_and_cannot_become_onnx():
     with pytest.raises(OptionError, match="must be openvino or openvino-gpu"):
         fusion_pass.fuse(ov_nets.plain(), "native")
     with pytest.raises(OptionError, match="holds our own op"):
-        fusion_pass.fuse(fusion_pass.fuse(ov_nets.plain(), "openvino-gpu").model, "openvino")
+        fusion_pass.fuse(
+            ours := fusion_pass.fuse(ov_nets.plain(), "openvino-gpu").model, "openvino"
+        )
+    assert fusion_pass.fuse(ours).report.target == "openvino-gpu"
 
 
 def half(values):

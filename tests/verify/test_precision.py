@@ -1,6 +1,5 @@
 import numpy as np
 import pytest
-from fusion_pass.verify.variants import widened, widened_feed
 
 import fusion_pass
 from fusion_pass.lower.native_op import precisions
@@ -9,6 +8,7 @@ from fusion_pass.runtime.library import has_bf16_products
 from fusion_pass.runtime.ort import Runner
 from fusion_pass.verify import auto
 from fusion_pass.verify.compare import difference
+from fusion_pass.verify.variants import widened, widened_feed
 from models import exported
 from models.net import Net
 from tests.kernels.harness import BF16

@@ -3,13 +3,13 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from fusion_pass.verify.pair import verify_pair
 
 import fusion_pass
 from fusion_pass.lower import native
 from fusion_pass.progress import silent
 from fusion_pass.verify import memory
 from fusion_pass.verify.compare import difference
+from fusion_pass.verify.pair import verify_pair
 from models import exported
 from models.net import Net
 from tests.support import D, assert_fuses, normal, plain_attention, qkv, qkv_feed
