@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import fusion_pass
+from fusion_pass.graph.onnx_editor import Editor
 from fusion_pass.lower import native
 from fusion_pass.progress import silent
 from fusion_pass.verify import memory
@@ -40,19 +41,19 @@ def with_term(**fields):
 def test_a_wrong_site_is_caught(monkeypatch, bug, whole_model_runs):
     sabotage(monkeypatch, bug)
     if not whole_model_runs:
-        monkeypatch.setattr("fusion_pass.verify.whole.weight_bytes", lambda proto: 2**60)
+        monkeypatch.setattr("fusion_pass.verify.onnx_subject.weight_bytes", lambda proto: 2**60)
     with pytest.raises(fusion_pass.MismatchError, match="differs from its source"):
         fusion_pass.fuse(exported.load("llama.dynamo.sdpa.tf5"))
 
 
 def test_a_wrong_edit_outside_the_sites_is_caught(monkeypatch):
-    real = fusion_pass.pipeline.Editor.commit
+    real = Editor.commit
 
     def commit(editor):
         real(editor)
         next(node for node in editor.model.graph if node.op_type == "Add").op_type = "Sub"
 
-    monkeypatch.setattr(fusion_pass.pipeline.Editor, "commit", commit)
+    monkeypatch.setattr(Editor, "commit", commit)
     net = Net()
     with pytest.raises(fusion_pass.MismatchError, match="rounding explains only"):
         fusion_pass.fuse(net.model(net.Add(net.attention(*qkv(net)), 0.01)))
