@@ -25,6 +25,15 @@ class Layout:
     order: str = "bhsd"
     merged_heads: int = 0  # if not 0, the tensor has three axes, the last being heads × features
 
+    @property
+    def to_logical(self) -> list[int]:
+        """The Transpose that takes the stored axes to batch, heads, sequence and features."""
+        return [self.order.index(axis) for axis in "bhsd"]
+
+    @property
+    def to_stored(self) -> list[int]:
+        return ["bhsd".index(axis) for axis in self.order]
+
     def __str__(self) -> str:
         axes = ",".join(self.order.upper())
         return f"[{axes.replace('H,D', 'H*D') if self.merged_heads else axes}]"

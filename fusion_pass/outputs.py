@@ -12,11 +12,11 @@ import onnx
 from fusion_pass.errors import ModelError, SaveError
 from fusion_pass.graph import onnx_save
 from fusion_pass.graph.onnx_load import copy, external_tensors, inline, load, weight_files
-from fusion_pass.graph.sources import ModelSource, is_openvino
+from fusion_pass.graph.sources import ModelSource, is_openvino, weights_file
 
 
 def source_weights(source: Path) -> set[Path]:
-    return {source.with_suffix(".bin")} if is_openvino(source) else weight_files(load(source))
+    return {weights_file(source)} if is_openvino(source) else weight_files(load(source))
 
 
 class OnnxOutput:
@@ -45,7 +45,7 @@ class OpenVinoOutput:
     def __init__(self, model: Any, source: ModelSource) -> None:
         self._model, self._source = model, _entry(source)
         files = [Path(source)] if isinstance(source, str | os.PathLike) else []
-        mapped = (path.with_suffix(".bin") for path in files if is_openvino(path))
+        mapped = (weights_file(path) for path in files if is_openvino(path))
         self._weights = {path: _version(path) for path in mapped}
         self._needed = {os.path.realpath(x) for path in files for x in source_weights(path)}
 
@@ -60,7 +60,7 @@ class OpenVinoOutput:
     def save(self, path: Path) -> None:
         from fusion_pass.graph import ov_save
 
-        weights = _entry(path.with_suffix(".bin")) if path.suffix == ".xml" else None
+        weights = _entry(weights_file(path)) if path.suffix == ".xml" else None
         if weights and str(Path(*weights)) in self._needed and _entry(path) != self._source:
             raise SaveError(f"{path}: its .bin holds the source's weights; choose another name")
         ov_save.save(self.model(), path)

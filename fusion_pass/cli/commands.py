@@ -18,7 +18,7 @@ from fusion_pass.cli.terminal import is_standard_output, progress_bar, say, shor
 from fusion_pass.demo import demo_model
 from fusion_pass.errors import MissingRuntimeError, OptionError
 from fusion_pass.graph.onnx_save import atomically
-from fusion_pass.graph.sources import ModelSource
+from fusion_pass.graph.sources import ModelSource, weights_file
 from fusion_pass.outputs import source_weights
 from fusion_pass.report import Report, render
 from fusion_pass.timing import time_models
@@ -250,7 +250,7 @@ def _protect(
         raise OptionError(f"{output}: holds the inputs; choose another name")
     if report:
         taken = [model, inputs, output, output and f"{output}.data"]
-        taken += [Path(output).with_suffix(".bin")] if output and output.endswith(".xml") else []
+        taken += [weights_file(Path(output))] if output and output.endswith(".xml") else []
         taken += source_weights(model) if os.path.exists(report) else []  # noqa: PTH110
         if real(report) in {real(path) for path in taken if path}:
             raise OptionError(f"{report}: the report needs a file of its own")

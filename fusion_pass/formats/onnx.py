@@ -58,8 +58,8 @@ class OnnxDraft:
             op = native.lower(editor, site)
             lowered.append((site, op, [editor.replace(*pair) for pair in site.replacements]))
         native.define_op(editor)
-        cutter = OnnxExcerpts(model, self.view, library=library)
-        excerpts = [cutter.cut(*item) for item in lowered if evidence]
+        cutter = OnnxExcerpts(model, self.view, library=library) if evidence else None
+        excerpts = [cutter.cut(*item) for item in lowered] if cutter else []
         editor.commit()
         self._proto = to_proto(model, self._proto)
         if before is None:

@@ -64,8 +64,8 @@ class OpenVinoDraft:
         for site in sites:
             self._lowering.lower(editor, site)
             lowered.append((site, [editor.replace(*pair) for pair in site.replacements]))
-        cutter = OpenVinoExcerpts(editor, self.view, self._device)
-        excerpts = [cutter.cut(*item) for item in lowered if evidence]
+        cutter = OpenVinoExcerpts(editor, self.view, self._device) if evidence else None
+        excerpts = [cutter.cut(*item) for item in lowered] if cutter else []
         editor.commit()
         model.set_rt_info(self.target, _MARK)
         self._kept = {node.get_friendly_name() for node in all_nodes(model)}

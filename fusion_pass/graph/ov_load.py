@@ -7,11 +7,8 @@ from typing import Any
 from xml.etree import ElementTree
 
 from fusion_pass.errors import ModelError, brief
+from fusion_pass.graph.sources import weights_file
 from fusion_pass.ov_import import OvModel, cause, ov
-
-
-def weights_file(path: Path) -> Path:
-    return path.with_suffix(".bin")
 
 
 def read_ir(core: Any, path: Path) -> OvModel:

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from fusion_pass.errors import SaveError, brief
-from fusion_pass.graph.ov_load import weights_file
+from fusion_pass.graph.sources import weights_file
 from fusion_pass.ov_import import OvModel, cause, ov
 
 

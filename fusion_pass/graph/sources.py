@@ -27,6 +27,11 @@ def name_of(model: ModelSource) -> str:
     return os.fspath(model) if isinstance(model, str | os.PathLike) else "the model"
 
 
+def weights_file(model: Path) -> Path:
+    """Where IR keeps its weights."""
+    return model.with_suffix(".bin")
+
+
 def is_openvino(model: ModelSource) -> bool:
     """A file counts by what it holds, not by its name."""
     if isinstance(model, str | os.PathLike):

@@ -34,15 +34,15 @@ def input_names(terms: int) -> list[str]:
 
 
 def attributes(attention: Attention[Any], dtype: DType) -> dict[str, Any]:
-    layouts = [attention.query.layout, attention.key.layout, attention.value.layout]
+    layouts = attention.layouts[:3]
     rows = [
         [term.action, _bound(term.left), _bound(term.right), term.from_end, term.absolute]
         for term in attention.terms
     ]
-    merged = [layout.merged_heads for layout in (*layouts, attention.output)]
+    merged = [layout.merged_heads for layout in attention.layouts]
     return {
-        **{f"{name}_axes": _into_logical(x) for name, x in zip(OPERANDS, layouts, strict=True)},
-        "output_axes": ["bhsd".index(axis) for axis in attention.output.order],
+        **{f"{name}_axes": x.to_logical for name, x in zip(OPERANDS, layouts, strict=True)},
+        "output_axes": attention.output.to_stored,
         "merged_heads": ir.tensor(np.array(merged, np.int64)),
         "element_type": int(ir.DataType.from_numpy(dtype)),
         "scale": float(attention.scale),
@@ -52,10 +52,6 @@ def attributes(attention: Attention[Any], dtype: DType) -> dict[str, Any]:
         "nan_guard": ir.tensor(np.array(attention.nan_guard, np.int64)),
         "softmax_precision": attention.precision,
     }
-
-
-def _into_logical(layout: Layout) -> list[int]:
-    return [layout.order.index(axis) for axis in "bhsd"]
 
 
 def _bound(bound: int | None) -> int:

@@ -16,7 +16,7 @@ from fusion_pass.graph.recipe import Recipe
 from fusion_pass.graph.sizes import Size
 from fusion_pass.graph.view import FLOAT32
 from fusion_pass.lower.ov_pinning import pinned_op
-from fusion_pass.lower.ov_plain import logical, stored, with_four_axes, with_heads_of, with_term
+from fusion_pass.lower.ov_plain import plain_operands, stored, with_four_axes, with_term
 from fusion_pass.match.site import Site
 from fusion_pass.ov_import import Port
 
@@ -42,9 +42,7 @@ def lower(editor: Editor, site: Site) -> None:
     """Adds the op beside the nodes that it is to replace. It computes in float32."""
     writer, build = editor.writer(site.anchor), editor.builder(site.anchor)
     attention = _scaled_early(build, site.attention.map(writer.write))
-    operands = (attention.query, attention.key, attention.value)
-    query, key, value = (build.cast(logical(build, x), FLOAT32) for x in operands)
-    key, value = (with_heads_of(build, x, query) for x in (key, value))
+    query, key, value = plain_operands(build, attention)
     own_rows, keys, rows = _lengths(site)
     if attention.scales is not None:
         query = build("Mul", query, build.cast(attention.scales, FLOAT32))

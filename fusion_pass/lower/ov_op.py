@@ -82,7 +82,7 @@ def logical_sizes(operand: Operand[Any]) -> Sizes:
         sizes[2:] = [heads, None if sizes[-1] is None else sizes[-1] // heads]
     if len(sizes) != 4:
         raise ModelError("a FusionPassSDPA op has an operand of the wrong rank")
-    return [sizes[operand.layout.order.index(axis)] for axis in "bhsd"]
+    return [sizes[axis] for axis in operand.layout.to_logical]
 
 
 def output_sizes(attention: Attention[Any], *, padded: bool = False) -> Sizes:

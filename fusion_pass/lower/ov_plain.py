@@ -13,9 +13,7 @@ from fusion_pass.ov_import import Port
 
 def unfused(build: Builder, attention: Attention[Port]) -> Port:
     """What a device without our kernel runs in place of the op. It computes in float32."""
-    operands = (attention.query, attention.key, attention.value)
-    query, key, value = (build.cast(logical(build, x), FLOAT32) for x in operands)
-    key, value = (with_heads_of(build, x, query) for x in (key, value))
+    query, key, value = plain_operands(build, attention)
     scaled = build("Mul", query, build.like(attention.scale, query))
     scores = build("MatMul", scaled, key, transpose_b=True)
     if attention.scales is not None:
@@ -55,22 +53,24 @@ def merge_heads(build: Builder, x: Port, layout: Layout) -> Port:
     return build("Reshape", x, build.constant([0, 0, merged]))
 
 
-def logical(build: Builder, operand: Operand[Port]) -> Port:
-    """As [batch, heads, sequence, features]."""
-    order = [operand.layout.order.index(axis) for axis in "bhsd"]
-    return _transposed(build, split_heads(build, operand), order)
+def plain_operands(build: Builder, attention: Attention[Port]) -> tuple[Port, Port, Port]:
+    """Q, K and V as float32 [batch, heads, sequence, features], each with all of Q's heads."""
+    query, key, value = (
+        build.cast(_transposed(build, split_heads(build, x), x.layout.to_logical), FLOAT32)
+        for x in (attention.query, attention.key, attention.value)
+    )
+    return query, _with_heads_of(build, key, query), _with_heads_of(build, value, query)
 
 
 def stored(build: Builder, x: Port, layout: Layout) -> Port:
-    order = ["bhsd".index(axis) for axis in layout.order]
-    return merge_heads(build, _transposed(build, x, order), layout)
+    return merge_heads(build, _transposed(build, x, layout.to_stored), layout)
 
 
 def _transposed(build: Builder, x: Port, order: list[int]) -> Port:
     return x if order == sorted(order) else build("Transpose", x, perm=order)
 
 
-def with_heads_of(build: Builder, x: Port, query: Port) -> Port:
+def _with_heads_of(build: Builder, x: Port, query: Port) -> Port:
     """Repeats grouped heads, in the form that the plugins recognise and leave out again."""
     (_, own, _, features), (_, heads, _, _) = (dimensions(y) or [None] * 4 for y in (x, query))
     if own and own == heads:

@@ -48,8 +48,8 @@ def bucketed(build: Builder, attention: Attention[Port]) -> Padded:
     ]
 
     where = np.arange(4 * len(tensors)).reshape(-1, 4)  # of each logical size, in `shapes`
-    for n, order in enumerate(orders[:3]):
-        where[n] = where[n, [order.index(axis) for axis in "bhsd"]]
+    for n, own in enumerate(attention.layouts[:3]):
+        where[n] = where[n, own.to_logical]
     rows, columns = [where[0, 2], *where[3:, 2]], [where[1, 2], *where[3:, 3]]
     queries = build.with_axes("ReduceMax", build.pick(shapes, rows), [0])
     if len(rows) > 1:  # no rows at all, broadcast against one, are none

@@ -172,7 +172,8 @@ class Runner:
         try:
             self._check_shapes(tuple(feed[name].shape for name in self._inputs))
             if self._request is None:
-                self._request = self._compile().create_infer_request()
+                self._compiled = self._compile()
+                self._request = self._compiled.create_infer_request()
             self._request.reset_state()
             for index, name in enumerate(self._inputs):
                 fill(self._request.get_input_tensor(index), feed[name])
