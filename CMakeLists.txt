@@ -28,15 +28,36 @@ add_library(fusion_pass MODULE
   ${kernels}/cpu/device.cpp
   ${kernels}/cpu/plan.cpp
   ${kernels}/cpu/run.cpp
+  ${kernels}/cuda/cache.cpp
+  ${kernels}/cuda/compiler.cpp
+  ${kernels}/cuda/driver.cpp
+  ${kernels}/cuda/features.cpp
+  ${kernels}/cuda/gpu.cpp
+  ${kernels}/cuda/offline.cpp
+  ${kernels}/cuda/plan.cpp
+  ${kernels}/cuda/run.cpp
+  ${kernels}/cuda/source.cpp
   ${kernels}/ort/attributes.cpp
   ${kernels}/ort/bind.cpp
+  ${kernels}/ort/providers.cpp
   ${kernels}/ort/register.cpp)
+target_link_libraries(fusion_pass PRIVATE ${CMAKE_DL_LIBS})
 set_target_properties(fusion_pass PROPERTIES PREFIX lib SUFFIX .so)
 if(NOT APPLE)
   # ONNX Runtime unloads the library with the last SessionOptions that named it, while sessions
   # and threads may still hold its code.
   target_link_options(fusion_pass PRIVATE -Wl,-z,nodelete)
 endif()
+
+# The CUDA kernels are compiled on first use, so the library carries their source.
+file(GLOB device_files RELATIVE ${kernels} CONFIGURE_DEPENDS ${kernels}/cuda/device/*.cuh)
+foreach(name problem.h cuda/arguments.h cuda/variant.h ${device_files})
+  file(READ ${kernels}/${name} text)
+  string(APPEND embedded_files "{\"${name}\", R\"embedded(${text})embedded\"},\n")
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${kernels}/${name})
+endforeach()
+configure_file(${kernels}/cuda/embedded.cpp.in embedded.cpp @ONLY)
+target_sources(fusion_pass PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/embedded.cpp)
 
 # Add the plainest first: of two copies of an inline function, the linker keeps the first.
 function(add_instruction_set name)

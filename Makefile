@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 OPENCL := build/opencl
 PYTEST := PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pytest -n auto
-KERNELS := $(shell find fusion_pass/kernels -name '*.cpp' -o -name '*.h')
+KERNELS := $(shell find fusion_pass/kernels -name '*.cpp' -o -name '*.h' -o -name '*.cuh')
 
 .PHONY: demo test test-f16 opencl lint format bench clean
 

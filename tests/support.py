@@ -1,13 +1,18 @@
 """What most tests share: running a model, and checking a fusion against its source."""
 
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import onnx
 import onnxruntime
 
 import fusion_pass
+from fusion_pass import ModelError
 from fusion_pass.graph.onnx_load import graphs
+from fusion_pass.pipeline import analyse
+from fusion_pass.runtime.ort import Runner
+from fusion_pass.verify.samples import Sampler
 from models.net import Net
 
 B, H, SQ, SK, D = 2, 4, 5, 7, 8
@@ -50,6 +55,19 @@ def qkv_feed(batch=B, heads=H, kv_heads=H, queries=SQ, keys=SK, size=D, dtype=np
         "k": normal(batch, kv_heads, keys, size, seed=2, dtype=dtype),
         "v": normal(batch, kv_heads, keys, size, seed=3, dtype=dtype),
     }
+
+
+def accepted_feed(model, trial):
+    sampler, run = Sampler(analyse(model).view), Runner(model)
+    trials = trial, replace(trial, batch=1)  # ONNX Runtime runs some exports only on a batch of 1
+    for sample in (sample for trial in trials for sample in sampler.samples(trial, search=False)):
+        feed = sampler.feed(sample, sampler.inputs)
+        try:
+            run(feed)
+        except ModelError:
+            continue
+        return feed
+    raise AssertionError("the model accepts none of the generated inputs")
 
 
 def plain_attention(opset=18):

@@ -58,6 +58,10 @@ Device = Annotated[
     str | None,
     Option(metavar="D", help="The OpenVINO device to run the fused model on, such as CPU or GPU."),
 ]
+PairDevice = Annotated[
+    str | None,
+    Option(metavar="D", help="CUDA for ONNX Runtime on a GPU, or an OpenVINO device: CPU, GPU."),
+]
 ReportFile = Annotated[
     Path | None,
     Option(
@@ -157,12 +161,12 @@ def inspect(model: Model, report: ReportFile = None, target: Target = None) -> N
 
 
 @app.command()
-def verify(a: First, b: Second, inputs: Inputs = None, device: Device = None) -> None:
+def verify(a: First, b: Second, inputs: Inputs = None, device: PairDevice = None) -> None:
     """Check that two models give the same outputs.
 
     A difference counts only if it is more than rounding in A's attention explains. `fuse` runs
-    this check too, along with a stricter one of each site. With IR or --device, both run in
-    OpenVINO in float32: A on the CPU, and B on the device.
+    this check too, along with a stricter one of each site. With --device, A runs on the CPU and B
+    on the device. IR, and any device but CUDA, means OpenVINO, in float32.
     """
     with short_errors():
         with progress_bar() as progress:
@@ -185,11 +189,11 @@ def bench(
         int, Option(min=0, max=4096, help="Threads for each model; 0 is one a core.")
     ] = 0,
     runs: Annotated[int, Option(min=1, help="Timed runs of each model.")] = 15,
-    device: Device = None,
+    device: PairDevice = None,
 ) -> None:
     """Time two models in turn, with all the runtime's optimisations on.
 
-    That is ONNX Runtime, unless either model is IR or --device names an OpenVINO device for both.
+    That is ONNX Runtime, unless either model is IR or --device is one of OpenVINO's.
     """
     with short_errors():
         trial = Trial(batch, length, "right" if padded else "none")

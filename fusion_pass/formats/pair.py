@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from fusion_pass.errors import OptionError
 from fusion_pass.graph.onnx_convert import to_ir, to_proto
 from fusion_pass.graph.onnx_load import load
 from fusion_pass.graph.onnx_view import read_view
@@ -12,7 +13,7 @@ from fusion_pass.graph.sources import ModelSource, is_openvino, name_of
 from fusion_pass.graph.view import Graph
 from fusion_pass.lower.native_op import precisions
 from fusion_pass.runtime.library import instruction_set
-from fusion_pass.runtime.ort import Runner, onnxruntime
+from fusion_pass.runtime.ort import Runner, onnxruntime, require_cuda
 from fusion_pass.verify.onnx_subject import OnnxSubject
 from fusion_pass.verify.subject import Run, Subject
 
@@ -28,18 +29,23 @@ class Pair:
 
 def open_pair(a: ModelSource, b: ModelSource, device: str | None) -> Pair:
     """ONNX Runtime serves unless either model is IR, or an OpenVINO device is named."""
-    if device is not None or is_openvino(a) or is_openvino(b):
+    on_cuda, has_ir = device == "CUDA", is_openvino(a) or is_openvino(b)
+    if on_cuda and has_ir:
+        raise OptionError("the device CUDA is ONNX Runtime's, which cannot run OpenVINO's IR")
+    if has_ir or not (on_cuda or device is None):
         return _in_openvino(a, b, device or "CPU")
     onnxruntime()
+    if on_cuda:
+        require_cuda()
     protos = load(a), load(b)
     model = to_ir(protos[0], name_of(a))
     to_ir(protos[1], name_of(b))  # a damaged file is bad input, not a mismatch
 
     def at_full_speed(which: int, threads: int) -> tuple[Run, str]:
-        run = Runner(protos[which], optimize=True, threads=threads)
-        return run, f"Kernel: {instruction_set()}"
+        run = Runner(protos[which], optimize=True, threads=threads, cuda={} if on_cuda else None)
+        return run, f"Kernel: {'CUDA' if on_cuda else instruction_set()}"
 
-    subjects = OnnxSubject(to_proto(model, protos[0]), True), OnnxSubject(protos[1], True)
+    subjects = OnnxSubject(to_proto(model, protos[0]), True), OnnxSubject(protos[1], True, on_cuda)
     modes = [mode for proto in protos for mode in precisions(proto)]
     return Pair(read_view(model), subjects, modes, at_full_speed)
 

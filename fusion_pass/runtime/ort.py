@@ -6,9 +6,11 @@ import ctypes
 import math
 import os
 import re
+import sys
 import tempfile
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import redirect_stdout, suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +25,7 @@ from fusion_pass.graph.view import HALVES, Array
 from fusion_pass.runtime.library import library_path
 
 Feed = Mapping[str, Array]
+CUDA = "CUDAExecutionProvider"
 _REGISTERED = "fusion_pass.registered"
 INSTALL_HINT = 'ONNX Runtime is not installed; the extra "fusion-pass[cpu]" brings it'
 
@@ -42,7 +45,8 @@ def ort_session(
 
     Args:
         model: A path or an `onnx.ModelProto`, fused or not.
-        providers: As for `InferenceSession`. The default is the CPU.
+        providers: As for `InferenceSession`. The default is the CPU. Our kernels serve that
+            and `CUDAExecutionProvider`.
         options: An `onnxruntime.SessionOptions` to register the library with.
     """
     options = options or onnxruntime().SessionOptions()
@@ -59,7 +63,10 @@ def ort_session(
 
 
 class Runner:
-    """Runs a loaded proto on the CPU. Whatever ONNX Runtime rejects becomes a ModelError."""
+    """Runs a loaded proto. Whatever ONNX Runtime rejects becomes a ModelError.
+
+    That is on the CPU, unless `cuda` has the CUDA provider's options.
+    """
 
     def __init__(
         self,
@@ -68,6 +75,7 @@ class Runner:
         optimize: bool = False,
         threads: int = 0,
         library: bool = True,
+        cuda: Mapping[str, object] | None = None,
     ) -> None:
         runtime = onnxruntime()
         options = runtime.SessionOptions()
@@ -79,7 +87,7 @@ class Runner:
             options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
         if library:
             _register(options)
-        self._session = _from_proto(proto, options, None)
+        self._session = _from_proto(proto, options, None if cuda is None else [(CUDA, cuda)])
         self._names = [output.name for output in self._session.get_outputs()]
         types = [v.type for v in (*self._session.get_inputs(), *self._session.get_outputs())]
         self._has_bf16 = "tensor(bfloat16)" in types
@@ -113,6 +121,34 @@ class Runner:
         ]
 
 
+def require_cuda() -> None:
+    """Left to itself, ONNX Runtime would only warn, and use the CPU."""
+    if CUDA not in onnxruntime().get_available_providers():
+        raise MissingRuntimeError(
+            'this ONNX Runtime has no CUDA provider; install the extra "fusion-pass[cuda]" in '
+            "place of onnxruntime"
+        )
+    empty = onnx.parser.parse_model(
+        '<ir_version: 8, opset_import: ["": 18]> g (float x) => (float y) {y = Neg(x)}'
+    )
+    options = onnxruntime().SessionOptions()
+    options.log_severity_level = 4
+    try:
+        started, cause = CUDA in _from_proto(empty, options, [CUDA]).get_providers(), ""
+    except _Rejected as error:
+        started, cause = False, f" ({error})"
+    if not started:
+        raise MissingRuntimeError(f"the CUDA provider finds no GPU, or not its libraries{cause}")
+
+
+@cache
+def _load_cuda_libraries() -> None:
+    """pip puts them where the loader does not look. PyTorch will have loaded its own."""
+    if CUDA in onnxruntime().get_available_providers() and "torch" not in sys.modules:
+        with redirect_stdout(sys.stderr):
+            onnxruntime().preload_dlls()
+
+
 class _Rejected(ModelError):
     """ONNX Runtime refused a model or its inputs."""
 
@@ -140,6 +176,8 @@ def _from_proto(proto: onnx.ModelProto, options: Any, providers: Sequence[Any] |
 
 def _session(source: str | bytes, options: Any, providers: Sequence[Any] | None) -> Any:
     create = onnxruntime().InferenceSession
+    if any(CUDA in provider for provider in providers or () if isinstance(provider, str | tuple)):
+        _load_cuda_libraries()
     try:
         return create(source, options, providers or ["CPUExecutionProvider"], enable_fallback=False)
     except Exception as error:  # its exception types share no base

@@ -19,6 +19,7 @@ from fusion_pass.verify.subject import Run
 class OnnxSubject:
     proto: onnx.ModelProto
     library: bool  # whether fused ops run on our kernel, or as their function body
+    on_cuda: bool = False
 
     def output_names(self) -> list[str]:
         return [value.name for value in self.proto.graph.output]
@@ -30,7 +31,8 @@ class OnnxSubject:
         return variants.has_halves(self.proto)
 
     def runner(self) -> Run:
-        return Runner(variants.as_specified(self.proto), library=self.library)
+        cuda = {"use_tf32": 0} if self.on_cuda else None
+        return Runner(variants.as_specified(self.proto), library=self.library, cuda=cuda)
 
     def widened(self) -> OnnxSubject:
         return replace(self, proto=variants.widened(self.proto))

@@ -49,7 +49,8 @@ def random_term(rng, sizes, dtype):
     )
 
 
-def random_attention(seed, precision="fp32"):
+def random_attention(seed, precision="fp32", *, large=False):
+    """A `large` call has several of a GPU's tiles each way, and the head sizes of real models."""
     rng = np.random.default_rng(seed)
 
     def pick(*options):
@@ -66,6 +67,12 @@ def random_attention(seed, precision="fp32"):
     queries = pick(1, 1, 2, int(rng.integers(1, 20)), int(rng.integers(1, 150)))
     keys = pick(int(rng.integers(1, 20)), int(rng.integers(1, 700)), queries)
     size = pick(1, 8, 16, 40, 64, int(rng.integers(1, 80)))
+    if large:
+        dtype = pick(*OUTPUT_ROUNDING, np.dtype(np.float16))
+        batch, kv_heads, group = pick((2, 1, 1), (1, 2, 2), (2, 1, 2), (3, 1, 1))
+        queries = pick(1, 5, 128, 380, int(rng.integers(33, 450)), int(rng.integers(33, 450)))
+        keys = pick(int(rng.integers(33, 1400)), 1024, max(queries, 700))
+        size = pick(32, 64, 64, 80, 96, 128, 128, 256)
     heads = kv_heads * group
     sizes = (batch, heads, queries, keys)
     return Attention(
@@ -75,7 +82,9 @@ def random_attention(seed, precision="fp32"):
             pick(batch, batch, 1),
             pick(kv_heads, kv_heads, 1),
             keys,
-            pick(size, int(rng.integers(1, 80))),
+            pick(size, size, 8 * int(rng.integers(1, 33)))
+            if large
+            else pick(size, int(rng.integers(1, 80))),
         ),
         pick(Layout("bshd", heads), *map(Layout, ORDERS)),
         scale=pick(size**-0.5, 1.0, -0.3),
@@ -89,4 +98,3 @@ def random_attention(seed, precision="fp32"):
 
 
 seeds = st.integers(0, 2**32)
-thread_counts = st.sampled_from([1, 2, 64])

@@ -1,8 +1,10 @@
 import pytest
 
 from fusion_pass.runtime.library import instruction_sets
+from tests.kernels.harness import CUDA_PATHS, has_cuda
 
 
-@pytest.fixture(params=instruction_sets(), scope="session")
+@pytest.fixture(params=instruction_sets() + list(CUDA_PATHS) * has_cuda(), scope="session")
 def isa(request):
+    """Each build for this CPU, and each path of the CUDA kernel if there is a GPU."""
     return request.param

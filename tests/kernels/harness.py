@@ -1,5 +1,7 @@
 """Runs one op on the kernel, and measures it against the float64 reference."""
 
+import functools
+import math
 import os
 from contextlib import contextmanager
 from unittest import mock
@@ -13,8 +15,10 @@ import onnxruntime
 import fusion_pass
 from fusion_pass import reference
 from fusion_pass.lower.native_op import attributes, input_names
-from fusion_pass.precision import BOUNDS
+from fusion_pass.precision import BOUNDS, Bound
+from fusion_pass.runtime.ort import CUDA, require_cuda
 
+CUDA_PATHS = {"cuda": "best", "cuda-sm_80": "sm_80"}
 BF16 = np.dtype(ml_dtypes.bfloat16)
 OUTPUT_ROUNDING = {np.dtype(np.float32): 0, np.dtype(np.float16): 2**-11, BF16: 2**-8}
 
@@ -36,9 +40,33 @@ def op_model(attention):
     return ir.to_proto(ir.Model(graph, ir_version=8)), feed
 
 
+@functools.cache
+def has_cuda():
+    try:
+        require_cuda()
+    except fusion_pass.MissingRuntimeError:
+        return False
+    return True
+
+
+def is_cuda(isa):
+    return isa in CUDA_PATHS
+
+
+_providers = ["CPUExecutionProvider"]
+
+
 @contextmanager
-def forced(isa="", threads=2):
-    with mock.patch.dict(os.environ, FUSION_PASS_ISA=isa, FUSION_PASS_THREADS=str(threads)):
+def forced(isa="", threads=2, tf32=False):
+    """A GPU is planned for as if it had `threads` multiprocessors, so small calls fill it."""
+    if is_cuda(isa):
+        variables = {"CUDA_PATH": CUDA_PATHS[isa], "CUDA_MULTIPROCESSORS": threads}
+        options = {"use_tf32": int(tf32), "arena_extend_strategy": "kSameAsRequested"}
+        providers = [(CUDA, options)]
+    else:
+        variables, providers = {"ISA": isa, "THREADS": threads}, _providers
+    environment = {f"FUSION_PASS_{name}": str(value) for name, value in variables.items()}
+    with mock.patch.dict(os.environ, environment), mock.patch.dict(globals(), _providers=providers):
         yield
 
 
@@ -46,27 +74,40 @@ def open_session(model):
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
     options.enable_cpu_mem_arena = False  # an arena would hide stray accesses from the sanitizer
+    if CUDA in _providers[0]:
+        options.intra_op_num_threads = 1
+        options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
     options.register_custom_ops_library(fusion_pass.library_path())
-    return onnxruntime.InferenceSession(model.SerializeToString(), options, enable_fallback=False)
+    source = model.SerializeToString()
+    return onnxruntime.InferenceSession(source, options, _providers, enable_fallback=False)
 
 
 def run_poisoned(attention, shape):
     """The output buffer is full of NaN first, so an element that is never written shows."""
     model, feed = op_model(attention)
-    session = open_session(model)
-    binding, output = session.io_binding(), np.full(shape, np.nan, feed["query"].dtype)
-
-    def describe(x):
-        return "cpu", 0, onnx.helper.np_dtype_to_tensor_dtype(x.dtype), x.shape, x.ctypes.data
-
-    for name, array in feed.items():
-        binding.bind_input(name, *describe(array))
-    binding.bind_output("output", *describe(output))
+    session, dtype = open_session(model), feed["query"].dtype
+    device = "cuda" if CUDA in session.get_providers() else "cpu"
+    binding, buffers = session.io_binding(), {}
+    for name, x in (feed | {"output": np.full(shape, np.nan, dtype)}).items():
+        data = x.reshape(-1).view(np.uint8) if x.size else np.zeros(16, np.uint8)
+        buffers[name] = onnxruntime.OrtValue.ortvalue_from_numpy(data, device, 0)
+        code = onnx.helper.np_dtype_to_tensor_dtype(x.dtype)
+        bind = binding.bind_input if name in feed else binding.bind_output
+        bind(name, device, 0, code, x.shape, buffers[name].data_ptr())
+    binding.synchronize_inputs()
     session.run_with_iobinding(binding)
-    return output
+    return buffers["output"].numpy().view(dtype)[: math.prod(shape)].reshape(shape).copy()
 
 
-def error_bound(attention):
+def tensor_core_bound(attention, tf32):
+    """What CUDA adds to a mode's bound: docs/cuda.md has the same table."""
+    dtype = attention.query.tensor.dtype
+    if dtype != np.float32:
+        return Bound(OUTPUT_ROUNDING[dtype], 0)
+    return Bound(2**-10, 2**-10) if tf32 else Bound(0, 0)
+
+
+def error_bound(attention, isa="", tf32=False):
     """The documented bound of the mode."""
     q, k, v = (
         np.abs(reference.logical(x)) for x in (attention.query, attention.key, attention.value)
@@ -81,13 +122,17 @@ def error_bound(attention):
         best = np.abs(reference.scores(attention).max(axis=-1, initial=-np.inf))
     coarseness = 2**-23 * len(attention.terms) * best[best < 1e30].max(initial=0)
     bound = BOUNDS[attention.precision]
+    if is_cuda(isa):
+        more = tensor_core_bound(attention, tf32)
+        bound = Bound(bound.weights + more.weights, bound.operands + more.operands)
     relative = bound.weights + 2 * (bound.operands * amplitude + coarseness)
     return (relative + OUTPUT_ROUNDING[attention.query.tensor.dtype]) * v.max(initial=0) + 1e-7
 
 
-def assert_matches_reference(attention, isa="", threads=2):
+def assert_matches_reference(attention, isa="", threads=2, tf32=False):
     want = reference.attend(attention)
-    with forced(isa, threads):
+    with forced(isa, threads, tf32):
         got = run_poisoned(attention, want.shape).astype(np.float64)
-    np.testing.assert_allclose(got, want, rtol=0, atol=error_bound(attention), equal_nan=False)
+    bound = error_bound(attention, isa, tf32)
+    np.testing.assert_allclose(got, want, rtol=0, atol=bound, equal_nan=False)
     return got

@@ -8,7 +8,7 @@ from fusion_pass import reference
 from fusion_pass.attention import Action, Attention, Operand, Term
 from fusion_pass.precision import BOUNDS
 from models.net import MIN
-from tests.kernels.harness import BF16, assert_matches_reference, forced, run_poisoned
+from tests.kernels.harness import BF16, assert_matches_reference, forced, is_cuda, run_poisoned
 from tests.support import normal, qkv_feed
 
 
@@ -37,6 +37,8 @@ def test_empty_tensors_run(isa, empty):
 @pytest.mark.parametrize("fill", [-np.inf, MIN, -10000.0])
 def test_a_lone_visible_key_gives_its_value_however_keys_are_split(isa, threads, visible, fill):
     feed = qkv_feed(batch=1, heads=1, kv_heads=1, queries=1, keys=1025, size=256)
+    if is_cuda(isa):  # whose full float32 carries 22 bits
+        feed["v"] = (feed["v"].view(np.uint32) & ~np.uint32(3)).view(np.float32)
     term = Term(mask=np.arange(1025) == visible, fill=fill)
     got = assert_matches_reference(attention(feed, term, scale=0.06), isa, threads)
     np.testing.assert_array_equal(got[0, 0, 0], feed["v"][0, 0, visible])
@@ -53,11 +55,27 @@ def test_a_masked_key_whose_score_outweighs_its_fill_is_not_skipped(isa, queries
     np.testing.assert_allclose(got[0, :, 0], feed["v"][0, :, 590], atol=1e-6)
 
 
+@pytest.mark.parametrize("threads", [1, 64])
+@pytest.mark.parametrize("hiding", ["padding", "causal", "alibi"])
+def test_16_bit_keys_that_look_hidden_count_if_their_scores_are_large(isa, threads, hiding):
+    feed = qkv_feed(batch=2, heads=2, kv_heads=1, queries=300, keys=1500, size=64, dtype=np.float16)
+    feed["q"] = np.abs(feed["q"]) + 1
+    term, key, size = {
+        "padding": (Term(mask=np.arange(1500) < 1100, fill=-10000.0), 1400, 5000),
+        "causal": (Term(right=0, from_end=True, fill=-10000.0), 1499, 5000),
+        "alibi": (Term(slopes=np.float32([0.5]), right=0, from_end=True, fill=MIN), 3, 200),
+    }[hiding]
+    feed["k"][0, :, key] = size
+    got = assert_matches_reference(attention(feed, term, scale=0.125), isa, threads)
+    np.testing.assert_array_equal(got[0, 0], np.tile(feed["v"][0, 0, key], (300, 1)))
+
+
 def test_hidden_tiles_are_never_read(isa):
     feed = qkv_feed(queries=40, keys=600)
     term = Term(bias=np.where(np.arange(600) < 100, 0, MIN).astype(np.float32))
     want = reference.attend(attention(feed, term))
-    feed["k"][:, :, 100:] = feed["v"][:, :, 100:] = np.nan
+    unread = 128 if is_cuda(isa) else 100  # a GPU reads whole tiles
+    feed["k"][:, :, unread:] = feed["v"][:, :, unread:] = np.nan
     with forced(isa):
         np.testing.assert_allclose(run_poisoned(attention(feed, term), want.shape), want, atol=1e-5)
 
@@ -124,7 +142,8 @@ def test_the_modes_really_differ_and_in_the_expected_order(isa):
     want = reference.attend(base)
     errors = [
         np.abs(assert_matches_reference(replace(base, precision=mode), isa) - want).mean()
-        for mode in ("fp32", "fast", "fp16", "bf16")
+        # A GPU has one exponential, in hardware, so there `fast` is `fp32`.
+        for mode in ("fp32", *["fast"] * (not is_cuda(isa)), "fp16", "bf16")
     ]
     assert all(1.5 * finer < coarser for finer, coarser in itertools.pairwise(errors))
 

@@ -1,18 +1,28 @@
-import pytest
-from hypothesis import given, settings
+"""Each seed is a test of its own, since on a GPU nearly every one compiles a variant."""
 
-from tests.kernels.cases import random_attention, seeds, thread_counts
+import pytest
+
+from fusion_pass.precision import BOUNDS
+from tests.kernels.cases import random_attention
 from tests.kernels.harness import assert_matches_reference
 
 
-@settings(max_examples=400)
-@given(seeds, thread_counts)
-def test_every_feature_matches_the_reference(isa, seed, threads):
-    assert_matches_reference(random_attention(seed), isa, threads)
+def check(isa, seed, *options, **more):
+    case = random_attention(seed, *options, **more)
+    assert_matches_reference(case, isa, threads=(1, 2, 64)[seed % 3], tf32=seed % 5 < 2)
 
 
+@pytest.mark.parametrize("seed", range(400))
+def test_every_feature_matches_the_reference(isa, seed):
+    check(isa, seed)
+
+
+@pytest.mark.parametrize("seed", range(400, 500))
 @pytest.mark.parametrize("precision", ["fast", "bf16", "fp16"])
-@settings(max_examples=100)
-@given(seeds, thread_counts)
-def test_every_feature_stays_within_each_modes_bound(isa, precision, seed, threads):
-    assert_matches_reference(random_attention(seed, precision), isa, threads)
+def test_every_feature_stays_within_each_modes_bound(isa, precision, seed):
+    check(isa, seed, precision)
+
+
+@pytest.mark.parametrize("seed", range(128))
+def test_every_feature_holds_across_many_tiles(isa, seed):
+    check(isa, seed, list(BOUNDS)[seed % 4], large=True)

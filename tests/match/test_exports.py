@@ -1,33 +1,15 @@
 """Real exports, from both of PyTorch's exporters."""
 
-from dataclasses import replace
-
 import pytest
 
 import fusion_pass
-from fusion_pass import ModelError
-from fusion_pass.pipeline import analyse
-from fusion_pass.runtime.ort import Runner
-from fusion_pass.verify.samples import Sampler, Trial
+from fusion_pass.verify.samples import Trial
 from models import exported
-from tests.support import assert_same_outputs, is_linear, op_counts
+from tests.support import accepted_feed, assert_same_outputs, is_linear, op_counts
 
 # These compute a bias for every pair of positions, which is part of the network and must stay.
 RELATIVE_BIAS = ("beit", "deberta", "mpnet", "swinv2", "t5", "xlnet")
 LENGTH = 19
-
-
-def accepted_feed(model, trial):
-    sampler, run = Sampler(analyse(model).view), Runner(model)
-    trials = trial, replace(trial, batch=1)  # ONNX Runtime runs some exports only on a batch of 1
-    for sample in (sample for trial in trials for sample in sampler.samples(trial, search=False)):
-        feed = sampler.feed(sample, sampler.inputs)
-        try:
-            run(feed)
-        except ModelError:
-            continue
-        return feed
-    raise AssertionError("the model accepts none of the generated inputs")
 
 
 def test_the_exports_were_found():

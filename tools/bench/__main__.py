@@ -29,7 +29,7 @@ def kernels(arguments: argparse.Namespace) -> None:
         dense = not (row.padded or row.causal) and row.queries > 1
         return [
             row.name,
-            f"{row.batch}, {row.heads}, {row.kv_heads}, {row.queries}, {row.keys}, {row.size}",
+            row.sizes,
             *(milliseconds(result.seconds.get(name)) for name in names),
             f"{result.ratio('ours fp32'):.2f}×",
             f"{share:.0%} of {result.peak / 1e9:.0f}" if dense else "",
@@ -107,8 +107,23 @@ def openvino(arguments: argparse.Namespace) -> None:
     openvino_whole.report(arguments.device, arguments.rounds, *arguments.only[:1])
 
 
+def cuda(arguments: argparse.Namespace) -> None:
+    """one attention of each kind in ONNX Runtime's CUDA provider, against its own ops and cuDNN"""
+    from tools.bench import cuda_rows
+
+    cuda_rows.report(arguments.rounds, arguments.only, arguments.dtype)
+
+
+def cuda_models(arguments: argparse.Namespace) -> None:
+    """a BERT-sized encoder and a Llama-style prefill in the CUDA provider, unfused and fused"""
+    from tools.bench import cuda_whole
+
+    cuda_whole.report(arguments.rounds, arguments.only)
+
+
 def main() -> None:
-    parts = {part.__name__: part for part in (kernels, precision, models, scaling, gpu, openvino)}
+    on_cpu, elsewhere = (kernels, precision, models, scaling), (gpu, openvino, cuda, cuda_models)
+    parts = {part.__name__.replace("_", "-"): part for part in (*on_cpu, *elsewhere)}
     parser = argparse.ArgumentParser("python -m tools.bench", description=__doc__)
     parser.add_argument(
         "part", choices=parts, help="; ".join(f"{n}: {p.__doc__}" for n, p in parts.items())
@@ -118,8 +133,11 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=9, help="turns that each entrant gets")
     parser.add_argument("--chart", type=Path, help="for kernels: also draw this .svg or .png")
     parser.add_argument("--device", default="GPU", help="for gpu and openvino")
+    parser.add_argument(
+        "--dtype", choices=["float16", "float32"], default="float16", help="for cuda"
+    )
     arguments = parser.parse_args()
-    if arguments.part not in ("gpu", "openvino"):
+    if parts[arguments.part] in on_cpu:
         print(f"Kernel: {instruction_set()}. Threads: {arguments.threads}. Times are in ms.\n")
     parts[arguments.part](arguments)
 

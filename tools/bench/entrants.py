@@ -104,9 +104,8 @@ class Field:
 
         return Entrant(name, form, list(map(bound, feeds)), lambda: self._logical(output))
 
-    @staticmethod
-    def _declare(feed: Feed, opset: int) -> Net:
-        net = Net(opset)
+    def _declare(self, feed: Feed, opset: int) -> Net:
+        net = Net(opset, self._data.dtype)
         for name, x in feed.items():
             net.input(name, x.shape, x.dtype)
         return net

@@ -122,7 +122,7 @@ def report(device: str, rounds: int, only: list[str]) -> None:
         rates = " / ".join(f"{needed / seconds[name] / 1e12:.1f}" for name in (OURS, FIXED))
         return [
             row.name,
-            f"{row.batch}, {row.heads}, {row.kv_heads}, {row.queries}, {row.keys}, {row.size}",
+            row.sizes,
             *(milliseconds(seconds.get(name)) for name in (UNFUSED, STOCK, OURS, FIXED)),
             " / ".join(f"{peer / seconds[name]:.1f}×" for name in (OURS, FIXED)),
             "" if row.padded or row.queries == 1 else rates,

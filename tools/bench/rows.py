@@ -10,7 +10,7 @@ import onnx
 
 from fusion_pass import reference
 from fusion_pass.attention import Attention, Operand, Term
-from models.net import MIN, Net
+from models.net import Net
 
 ROTATED_SETS = 8  # of K and V in decoding, so that they come from memory as a real cache would
 
@@ -33,6 +33,11 @@ class Row:
         return self.heads // self.kv_heads
 
     @property
+    def sizes(self) -> str:
+        sizes = (self.batch, self.heads, self.kv_heads, self.queries, self.keys, self.size)
+        return ", ".join(map(str, sizes))
+
+    @property
     def flops(self) -> float:
         """Of the dense computation."""
         return 4.0 * self.batch * self.heads * self.queries * self.keys * self.size
@@ -48,35 +53,46 @@ ROWS = (
     Row("decode", 1, 32, 8, 1, 4096, 128),
 )
 
-# For a data-centre GPU. The long rows' batches are cut from 4, so that the peers' scores fit.
-GPU_ROWS = (
+CUDA_ROWS = (
     Row("encoder", 32, 12, 12, 128, 128, 64),
     Row("padded", 16, 12, 12, 512, 512, 64, padded=True),
     Row("vision", 64, 12, 12, 197, 197, 64),
     Row("audio", 8, 12, 12, 1500, 1500, 64),
+    Row("alibi", 4, 32, 32, 2048, 2048, 128, causal=True, alibi=True),
+    Row("causal", 4, 32, 8, 4096, 4096, 128, causal=True),
+    Row("decode", 8, 32, 8, 1, 8192, 128),
+)
+
+# For OpenVINO's GPU plugin. The long rows' batches are cut, so that the peers' scores fit.
+GPU_ROWS = (
+    *CUDA_ROWS[:4],
     Row("alibi", 2, 32, 32, 2048, 2048, 128, causal=True, alibi=True),
     Row("causal", 1, 32, 8, 4096, 4096, 128, causal=True),
     Row("causal16", 1, 16, 4, 4096, 4096, 128, causal=True),
-    Row("decode", 8, 32, 8, 1, 8192, 128),
+    CUDA_ROWS[-1],
 )
 
 
 class Data:
     """Random [B, H, S, D] tensors for a row, with its mask in every form that a peer may want."""
 
-    def __init__(self, row: Row, *, rotate: bool = True) -> None:
-        self.row, rng = row, np.random.default_rng(0)
-        self.query = rng.standard_normal((row.batch, row.heads, row.queries, row.size), np.float32)
-        shape = (2, row.batch, row.kv_heads, row.keys, row.size)
+    def __init__(self, row: Row, *, rotate: bool = True, dtype: type = np.float32) -> None:
+        self.row, self.dtype, rng = row, dtype, np.random.default_rng(0)
+        self.fill = float(np.finfo(dtype).min)
+
+        def normal(*shape: int) -> np.ndarray:
+            return rng.standard_normal(shape, np.float32).astype(dtype, copy=False)
+
+        self.query = normal(row.batch, row.heads, row.queries, row.size)
         self.sets = [
-            rng.standard_normal(shape, np.float32)
+            normal(2, row.batch, row.kv_heads, row.keys, row.size)
             for _ in range(ROTATED_SETS if rotate and row.queries == 1 else 1)
         ]
         self.lengths = np.linspace(row.keys / 8, row.keys, row.batch).round().astype(np.int64)
         real = np.arange(row.keys) < self.lengths[:, None, None, None]
-        self.padding = np.where(real, 0, MIN).astype(np.float32)
+        self.padding = np.where(real, 0, self.fill).astype(dtype)
         slopes = 2.0 ** (-8 * np.arange(1, row.heads + 1) / row.heads)
-        self.slopes = slopes.reshape(1, -1, 1, 1).astype(np.float32)
+        self.slopes = slopes.reshape(1, -1, 1, 1).astype(dtype)
 
     @cached_property
     def dense_mask(self) -> np.ndarray | None:
@@ -84,9 +100,8 @@ class Data:
         if not row.causal:
             return np.repeat(self.padding, row.queries, axis=2) if row.padded else None
         distance = np.arange(row.keys) - np.arange(row.queries)[None, None, :, None]
-        return np.where(distance <= 0, self.slopes * distance if row.alibi else 0, MIN).astype(
-            np.float32
-        )
+        inside = self.slopes * distance.astype(np.float32) if row.alibi else 0
+        return np.where(distance <= 0, inside, self.fill).astype(self.dtype)
 
     @cached_property
     def expected(self) -> np.ndarray:
@@ -104,7 +119,7 @@ class Data:
             bias=self.padding[batch] if row.padded else None,
             slopes=self.slopes[:, heads] if row.alibi else None,
             right=0 if row.causal else None,
-            fill=MIN,
+            fill=self.fill,
         )
         operands = (Operand(x[batch, heads]) for x in (self.query, key, value))
         return reference.attend(Attention(*operands, scale=row.size**-0.5, terms=(term,)))
@@ -112,7 +127,7 @@ class Data:
 
 def plain_graph(data: Data) -> onnx.ModelProto:
     """MatMul, Softmax, MatMul with dynamic lengths; the graph builds causal and ALiBi masks."""
-    row, net = data.row, Net()
+    row, net = data.row, Net(dtype=data.dtype)
     q = net.input("q", ["batch", row.heads, "queries", row.size])
     k, v = (net.input(name, ["batch", row.kv_heads, "keys", row.size]) for name in "kv")
 
@@ -123,7 +138,7 @@ def plain_graph(data: Data) -> onnx.ModelProto:
         if row.causal:
             distance = net.distance(q, k)
             inside = net.Mul(data.slopes, net.cast(distance)) if row.alibi else 0.0
-            return net.Add(x, net.Where(net.LessOrEqual(distance, 0), inside, MIN))
+            return net.Add(x, net.Where(net.LessOrEqual(distance, 0), inside, data.fill))
         return x
 
     repeated = (net.repeat_heads(x, row.kv_heads, row.group) for x in (k, v))

@@ -15,6 +15,7 @@ struct Allocator;
 struct Context;
 struct Domain;
 struct KernelInfo;
+struct MemoryInfo;
 struct SessionOptions;
 struct ShapeInfo;
 struct Status;
@@ -30,6 +31,9 @@ enum ElementType : int {
 };
 enum Presence : int { kRequired = 0, kOptional = 1 };
 constexpr int kInvalidArgument = 2;
+
+// From the CUDA provider's cuda_resource.h.
+constexpr int kCudaResourceVersion = 3, kUseTf32 = 10011;
 
 class Api;
 
@@ -76,6 +80,7 @@ constexpr Call<60, Status*(const ShapeInfo*, ElementType*)> GetTensorElementType
 constexpr Call<61, Status*(const ShapeInfo*, std::size_t*)> GetDimensionsCount;
 constexpr Call<62, Status*(const ShapeInfo*, std::int64_t*, std::size_t)> GetDimensions;
 constexpr Call<65, Status*(const Value*, ShapeInfo**)> GetTensorTypeAndShape;
+constexpr Call<76, Status*(Allocator*, void*)> AllocatorFree;
 constexpr Call<78, Status*(Allocator**)> GetAllocatorWithDefaultOptions;
 constexpr Call<85, Status*(const KernelInfo*, const char*, float*)> KernelInfoGetAttribute_float;
 constexpr Call<86, Status*(const KernelInfo*, const char*, std::int64_t*)> KernelInfoGetAttribute_int64;
@@ -86,9 +91,15 @@ constexpr Call<91, Status*(Context*, std::size_t, const std::int64_t*, std::size
 constexpr Call<93, void(Status*)> ReleaseStatus;
 constexpr Call<96, void(Value*)> ReleaseValue;
 constexpr Call<99, void(ShapeInfo*)> ReleaseTensorTypeAndShapeInfo;
+constexpr Call<132, void(Allocator*)> ReleaseAllocator;
 constexpr Call<163, Status*(const KernelInfo*, const char*, std::int64_t*, std::size_t*)> KernelInfoGetAttributeArray_int64;
+constexpr Call<193, Status*(const Context*, void**)> KernelContext_GetGPUComputeStream;
+constexpr Call<194, Status*(const Value*, const MemoryInfo**)> GetTensorMemoryInfo;
 constexpr Call<236, Status*(const KernelInfo*, const char*, Allocator*, Value**)> KernelInfoGetAttribute_tensor;
+constexpr Call<253, Status*(const Context*, const MemoryInfo*, Allocator**)> KernelContext_GetAllocator;
+constexpr Call<265, Status*(const Context*, int, int, void**)> KernelContext_GetResource;
 constexpr Call<274, Status*(const Context*, void (*)(void*, std::size_t), std::size_t, std::size_t, void*)> KernelContext_ParallelFor;
+constexpr Call<277, Status*(const Context*, const MemoryInfo*, std::size_t, void**)> KernelContext_GetScratchBuffer;
 // clang-format on
 
 // Laid over the runtime's own table, and never constructed.
@@ -110,7 +121,7 @@ class Api {
   }
 
  private:
-  void (*slots_[275])();
+  void (*slots_[278])();
 };
 
 }  // namespace fusion_pass::ort

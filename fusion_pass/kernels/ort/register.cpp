@@ -1,17 +1,18 @@
-// Registers fusion_pass::SDPA with ONNX Runtime, once for each element type.
+// Registers fusion_pass::SDPA with ONNX Runtime, once for each provider and element type.
 #include <array>
 
-#include "cpu/run.h"
 #include "export.h"
 #include "ort/bind.h"
+#include "ort/providers.h"
 
 namespace fusion_pass::ort {
 namespace {
 
+template <typename Provider>
 struct Kernel {
   const Api& api;
   Attributes attributes;
-  cpu::Device device;
+  Provider provider;
 };
 
 // No exception may cross the C ABI.
@@ -26,28 +27,26 @@ Status* guarded(const Api& api, Body body) {
   }
 }
 
+template <typename Provider>
 Status* create(const CustomOp*, const Api* api, const KernelInfo* info, void** kernel) {
-  return guarded(
-      *api, [&] { *kernel = new Kernel{*api, read_attributes(*api, info), cpu::query_device()}; });
+  return guarded(*api,
+                 [&] { *kernel = new Kernel<Provider>{*api, read_attributes(*api, info), {}}; });
 }
 
+template <typename Provider>
 Status* compute(void* opaque, Context* context) {
-  const Kernel& kernel = *static_cast<const Kernel*>(opaque);
+  const auto& kernel = *static_cast<const Kernel<Provider>*>(opaque);
   const Api& api = kernel.api;
-  return guarded(api, [&] {
-    cpu::run(bind(api, context, kernel.attributes), kernel.device,
-             [&](std::size_t count, cpu::Job job, void* data) {
-               api.check(KernelContext_ParallelFor, context, job, count, 0, data);
-             });
-  });
+  return guarded(api,
+                 [&] { kernel.provider.run(api, context, bind(api, context, kernel.attributes)); });
 }
 
-template <ElementType Element>
+template <typename Provider, ElementType Element>
 CustomOp describe() {
   CustomOp op{};
   op.version = kApiVersion;
   op.name = [](const CustomOp*) { return "SDPA"; };
-  op.provider = [](const CustomOp*) { return "CPUExecutionProvider"; };
+  op.provider = [](const CustomOp*) { return Provider::kName; };
   op.input_count = [](const CustomOp*) { return kInputCount; };
   op.input_type = [](const CustomOp*, std::size_t index) {
     if (index < kScales) return Element;
@@ -62,16 +61,18 @@ CustomOp describe() {
   op.output_count = [](const CustomOp*) { return std::size_t{1}; };
   op.output_type = [](const CustomOp*, std::size_t) { return Element; };
   op.output_presence = [](const CustomOp*, std::size_t) { return kRequired; };
-  op.create = create;
-  op.compute = compute;
-  op.destroy = [](void* kernel) { delete static_cast<Kernel*>(kernel); };
+  op.create = create<Provider>;
+  op.compute = compute<Provider>;
+  op.destroy = [](void* kernel) { delete static_cast<Kernel<Provider>*>(kernel); };
   op.start_version = op.end_version = [](const CustomOp*) { return 1; };
   return op;
 }
 
 // Sessions keep pointers into the domain, so there is one, and it lasts as long as the process.
 Domain* create_domain(const Api& api) {
-  static const std::array ops = {describe<kFloat>(), describe<kHalf>(), describe<kBfloat>()};
+  static const std::array ops = {describe<Cpu, kFloat>(),  describe<Cpu, kHalf>(),
+                                 describe<Cpu, kBfloat>(), describe<Cuda, kFloat>(),
+                                 describe<Cuda, kHalf>(),  describe<Cuda, kBfloat>()};
   Domain* domain = nullptr;
   api.check(CreateCustomOpDomain, "fusion_pass", &domain);
   for (const CustomOp& op : ops) api.check(CustomOpDomain_Add, domain, &op);

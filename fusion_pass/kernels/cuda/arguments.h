@@ -1,0 +1,59 @@
+// What the kernels are launched with. The host and the device both read this file.
+#pragma once
+
+#include "problem.h"
+
+namespace fusion_pass::cuda {
+
+// A fill this low usually hides its keys. It only orders the work: skipping needs a proof.
+constexpr float kLikelyHidden = -9000;
+
+// What a term's bias and mask hold within one tile. A flag that is false is certain.
+struct alignas(8) Summary {
+  float gain;  // no element of the bias is larger
+  bool keeps, drops, biases;
+};
+
+// A term's summaries, as [batches][units][row_tiles][key tiles]. A size is 1 where it broadcasts.
+struct Summaries {
+  Summary* data;
+  int batches, units, row_tiles;
+};
+
+// A unit is a query head, or in decoding the `pack` heads of a KV head, whose rows alternate.
+// An item is one tile of a unit's rows, with one split of the keys.
+struct Grid {
+  int units, pack, rows, row_tiles, key_tiles, splits, items;
+  int section;  // so many units, whose K and V fit the L2 cache, take their turns together
+};
+
+struct Arguments {
+  Problem problem;
+  Grid grid;
+  float any_score;  // a bound on the scores that needs no look at Q and K
+  // The survey's results, which are null if it did not run.
+  Summaries summaries[kMaxTerms];
+  float* key_norms;  // [batch][kv_heads][key_tiles]; infinite where it was not worth finding
+  int* claimed;      // the items that blocks have taken beyond their first
+  // Each split's unnormalised output [rows][splits][value_size], and its maximum and sum.
+  float *partials, *statistics;
+};
+
+struct alignas(128) TensorMap {
+  char opaque[128];
+};
+
+struct TensorMaps {
+  TensorMap query, key, value;
+};
+
+// Q, K and V, each as one run of floats and its 16-bit copy.
+struct Conversion {
+  struct {
+    const char* from;
+    char* to;
+    Index count;
+  } tensors[3];
+};
+
+}  // namespace fusion_pass::cuda

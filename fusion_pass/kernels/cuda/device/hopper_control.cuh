@@ -1,0 +1,62 @@
+// What the warps of a Hopper block share: rings of tiles, and a ring of slots that hold items.
+#pragma once
+
+#include "cuda/device/items.cuh"
+#include "cuda/device/pipeline.cuh"
+
+namespace fusion_pass::cuda {
+
+constexpr int kGroups = kRows / 64, kConsumerWarps = 4 * kGroups;
+constexpr int kSlots = 4;
+
+using QueryRing = TileRing<kVariant.tiling.query_stages, kRows, kSlice, 0>;
+using KeyRing = TileRing<kVariant.tiling.stages, kKeys, kSlice, QueryRing::kEnd>;
+using ValueRing = TileRing<kVariant.tiling.stages, kKeys, kChunk, KeyRing::kEnd>;
+
+// In place of an item's number. A block finishes an item only as it starts the next, so the planner
+// sends a pause before it waits for the last ones.
+constexpr int kPause = -1, kStop = -2;
+
+struct Slot {
+  Item item;
+  int number;
+  float level;  // at which tiles looked hidden
+  // What comes back for the proof: the largest norm of a query, and each warp's least maximum.
+  float query_norm, maxima[kConsumerWarps];
+};
+
+struct Control {
+  QueryRing queries;
+  KeyRing keys;
+  ValueRing values;
+  Ring<kSlots> items;
+  Barrier nearly_loaded[kSlots];
+  Slot slots[kSlots];
+
+  INLINE void initialise() {
+    queries.initialise(kConsumerWarps + (kTerms ? 32 : 0));
+    keys.initialise(kConsumerWarps), values.initialise(kConsumerWarps);
+    items.initialise(kThreads - (kTerms ? 32 : 64));
+    UNROLL for (int i = 0; i < kSlots; ++i)
+      nearly_loaded[i].initialise(1);
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+  }
+
+  INLINE Slot& slot(Word count) { return slots[count % kSlots]; }
+
+  INLINE void await_nearly_loaded(Word count) const {
+    nearly_loaded[count % kSlots].wait(count / kSlots % 2);
+  }
+
+  INLINE int await_number(Word count) {
+    items.await_filled(count);
+    return uniform(slot(count).number);
+  }
+};
+
+static_assert(sizeof(Control) <= kControlBytes);
+static_assert(ValueRing::kEnd + kControlBytes == kVariant.tiling.shared_bytes);
+
+INLINE Control& control() { return *reinterpret_cast<Control*>(shared_memory + ValueRing::kEnd); }
+
+}  // namespace fusion_pass::cuda

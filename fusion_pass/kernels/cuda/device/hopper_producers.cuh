@@ -1,0 +1,132 @@
+// The four warps that keep a Hopper block's other warpgroups supplied.
+#pragma once
+
+#include "cuda/device/hopper_control.cuh"
+
+namespace fusion_pass::cuda {
+
+// Takes items and plans them. One whose omission is not proved goes round again, with less left
+// out.
+class Planner {
+ public:
+  INLINE Planner(const Arguments& a)
+      : a_(a), level_(a.grid.splits > 1 ? kLikelyHidden : kBoldLevel) {}
+
+  INLINE void run() {
+    await_previous_kernel();
+    for (int fresh = blockIdx.x;;) {
+      const bool room = issued_ - retired_ < kSlots;
+      int number = -1;
+      if (room && fresh < a_.grid.items) {
+        if (issued_) fresh = claim(fresh);
+        if (fresh < a_.grid.items) number = fresh;
+      } else if (room && (!doubtful_ || retired_ == issued_)) {
+        break;
+      } else if (room && !paused_) {
+        issue({}, kPause);
+      } else {
+        number = retire();
+      }
+      if (number >= 0) issue(plan_item(a_, number, level_), number);
+    }
+    issue({}, kStop);
+    let_next_kernel_start();
+  }
+
+ private:
+  // Uneven items are drawn from a counter, and as late as may be, so that blocks end together.
+  INLINE int claim(int last) const {
+    if (!kTerms || !a_.claimed) return last + gridDim.x;
+    control().await_nearly_loaded(issued_ - 1);
+    return gridDim.x + uniform(lane() ? 0 : atomicAdd(a_.claimed, 1));
+  }
+
+  INLINE void issue(const Item& item, int number) {
+    Slot& slot = control().slot(issued_);
+    __syncwarp();
+    if (lane() == 0) slot.item = item, slot.number = number, slot.level = level_;
+    control().items.full[issued_++ % kSlots].arrive_for_warp();
+    paused_ = number < 0, doubtful_ |= item.omission.tiles;
+  }
+
+  // Waits for the oldest slot. Gives its item's number if that is to be planned again.
+  INLINE int retire() {
+    control().await_nearly_loaded(retired_);  // PTX wants each phase of a barrier to be seen
+    control().items.await_released(retired_);
+    const Slot& slot = control().slot(retired_++);
+    if (!kTerms || !slot.item.omission.tiles) return -1;
+    const float maximum = slot.maxima[lane() % kConsumerWarps];
+    if (__all_sync(kWarp, slot.item.omission.is_negligible(slot.query_norm, maximum))) return -1;
+    level_ = kLikelyHidden;
+    if (slot.level != level_) return slot.number;
+    Item whole = slot.item;
+    whole.count += whole.omission.tiles, whole.omission.tiles = 0;
+    issue(whole, slot.number);
+    return -1;
+  }
+
+  const Arguments& a_;
+  float level_;
+  Word issued_ = 0, retired_ = 0;
+  bool paused_ = true, doubtful_ = false;
+};
+
+// One warp loads Q and K, and another V, so that neither waits for the other's buffers.
+INLINE void load_tiles(const Arguments& a, const TensorMaps& maps, bool loads_values) {
+  const Problem& p = a.problem;
+  Control& c = control();
+  Word items = 0, tiles = 0;
+  prefetch(maps.query), prefetch(loads_values ? maps.value : maps.key);
+  for (Word count = 0;; c.items.release(count++)) {
+    const int number = c.await_number(count);
+    if (number == kStop) return;
+    Barrier& nearly_loaded = c.nearly_loaded[count % kSlots];
+    const Item& item = c.slot(count).item;
+    const int batch = item.tile.batch, kv_head = item.tile.kv_head(p);
+    if (!loads_values && item.count <= 1) nearly_loaded.arrive_for_warp();
+    if (!loads_values && number != kPause)
+      c.queries.load(items++, maps.query, p.query, batch, item.tile.unit, item.tile.index * kRows);
+    _Pragma("unroll 1") for (int step = 0; step < item.count; ++step, ++tiles) {
+      const int key = item.key_tile(a.grid, step) * kKeys;
+      if (loads_values) {
+        c.values.load(tiles, maps.value, p.value, batch, kv_head, key);
+      } else {
+        c.keys.load(tiles, maps.key, p.key, batch, kv_head, key);
+        if (step == item.count - 2) nearly_loaded.arrive_for_warp();
+      }
+    }
+  }
+}
+
+INLINE float largest_query_norm(const Arguments& a, const Item& item, const char* tile) {
+  float most = 0;
+  _Pragma("unroll 1") for (int within = lane(); within < kRows; within += 32) {
+    // The swizzle only reorders a row, and a sum does not mind.
+    float squares = 0;
+    _Pragma("unroll 2") for (int i = 0; i < 8 * QueryRing::kPanels; ++i) {
+      const char* row = tile + i / 8 * QueryRing::kPanelBytes + within * 128;
+      squares += sum_of_squares(reinterpret_cast<const uint4*>(row)[(i + lane()) % 8]);
+    }
+    most = fmaxf(most, fabsf(item.tile.row(a.grid, within).scale(a.problem)) * norm_of(squares));
+  }
+  return max_across(most);
+}
+
+INLINE void measure_queries(const Arguments& a) {
+  Control& c = control();
+  Word items = 0;
+  for (Word count = 0;; c.items.release(count++)) {
+    const int number = c.await_number(count);
+    if (number == kStop) return;
+    if (number == kPause) continue;
+    Slot& slot = c.slot(count);
+    c.queries.await_filled(items);
+    if (slot.item.omission.tiles && slot.item.omission.needs_query_norm()) {
+      const float norm = largest_query_norm(a, slot.item, QueryRing::tile(items));
+      if (lane() == 0) slot.query_norm = norm;
+    }
+    c.queries.release(items++);
+  }
+}
+
+}  // namespace fusion_pass::cuda

@@ -1,0 +1,114 @@
+// Hopper's barriers and its copy engine, and the rings of buffers that they make.
+#pragma once
+
+#include "cuda/device/common.cuh"
+
+namespace fusion_pass::cuda {
+
+INLINE bool is_elected() {
+  Word elected;
+  asm volatile("{\n.reg .pred one;\nelect.sync _|one, 0xffffffff;\nselp.b32 %0, 1, 0, one;\n}"
+               : "=r"(elected));
+  return elected;
+}
+
+class Barrier {
+ public:
+  INLINE void initialise(int arrivals) {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory");
+  }
+
+  INLINE void arrive() {
+    asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(address()) : "memory");
+  }
+
+  // Without a branch, which would stop the compiler from keeping the counts in uniform registers.
+  INLINE void arrive_for_warp() {
+    __syncwarp();
+    asm volatile(
+        "{\n.reg .pred first;\nsetp.eq.u32 first, %1, 0;\n"
+        "@first mbarrier.arrive.shared.b64 _, [%0];\n}" ::"r"(address()),
+        "r"(lane())
+        : "memory");
+  }
+
+  INLINE void arrive_expecting(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(address()), "r"(bytes)
+                 : "memory");
+  }
+
+  INLINE void wait(Word parity) const {
+    asm volatile(
+        "{\n.reg .pred done;\n"
+        "again: mbarrier.try_wait.parity.shared.b64 done, [%0], %1;\n"
+        "@!done bra again;\n}" ::"r"(address()),
+        "r"(parity)
+        : "memory");
+  }
+
+  INLINE Word address() const { return shared_address(this); }
+
+ private:
+  unsigned long long state_;
+};
+
+// Both ends count the buffers that have passed through.
+template <int Stages>
+struct Ring {
+  Barrier full[Stages], empty[Stages];
+
+  INLINE void initialise(int readers) {
+    UNROLL for (int i = 0; i < Stages; ++i)
+      full[i].initialise(1), empty[i].initialise(readers);
+  }
+
+  static INLINE Word stage(Word count) { return count % Stages; }
+  INLINE void await_filled(Word count) const { full[stage(count)].wait(count / Stages % 2); }
+  INLINE void await_released(Word count) const { empty[stage(count)].wait(count / Stages % 2); }
+  // A new barrier counts as having completed the phase before its first.
+  INLINE void await_free(Word count) const { await_released(count + Stages); }
+  // A reader is a thread, or a warp if only its products read the buffer.
+  INLINE void release(Word count) { empty[stage(count)].arrive(); }
+  INLINE void release_for_warp(Word count) { empty[stage(count)].arrive_for_warp(); }
+};
+
+// A ring of tiles. Each is a run of panels, whose rows are 128 bytes with the 128-byte swizzle.
+template <int Stages, int Rows, int Columns, int Offset>
+struct TileRing : Ring<Stages> {
+  static constexpr int kPanels = (Columns + kPanel - 1) / kPanel, kPanelBytes = Rows * 128;
+  static constexpr int kTileBytes = kPanels * kPanelBytes, kEnd = Offset + Stages * kTileBytes;
+
+  static INLINE const char* tile(Word count) {
+    return shared_memory + Offset + count % Stages * kTileBytes;
+  }
+
+  // For a whole warp, which waits more cheaply than a lone lane. What lies outside the tensor
+  // arrives as zeros.
+  INLINE void load(Word count, const TensorMap& map, const View& view, int batch, int head,
+                   int row) {
+    this->await_free(count);
+    if (is_elected())
+      copy(count, map, row, view.head_stride ? head : 0, view.batch_stride ? batch : 0);
+    __syncwarp();
+  }
+
+ private:
+  INLINE void copy(Word count, const TensorMap& map, int row, int head, int batch) {
+    Barrier& full = this->full[count % Stages];
+    full.arrive_expecting(kTileBytes);
+    UNROLL for (int panel = 0; panel < kPanels; ++panel) {
+      asm volatile(
+          "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+          " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(shared_address(tile(count)) +
+                                                       panel * kPanelBytes),
+          "l"(&map), "r"(panel * kPanel), "r"(row), "r"(head), "r"(batch), "r"(full.address())
+          : "memory");
+    }
+  }
+};
+
+INLINE void prefetch(const TensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+}  // namespace fusion_pass::cuda

@@ -1,0 +1,94 @@
+// The online softmax of a lane's two rows.
+#pragma once
+
+#include "cuda/device/terms.cuh"
+
+namespace fusion_pass::cuda {
+
+using Outputs = float[kChunk / 2];  // laid out like Scores
+
+// What to subtract from the scores. A row of -inf must give zeros, not NaN.
+INLINE float pivot(float maximum) { return maximum == -INF ? 0 : maximum; }
+
+struct Softmax {
+  float maximum[2] = {-INF, -INF};  // what the weights are relative to; no score is much larger
+  float sum[2] = {0, 0};            // of this lane's columns
+  float offset[2];                  // the maximum's part of an exponent
+  bool steady = false;              // the maxima of the warp's rows are moderate, and have settled
+
+  // A sink is a key with no value, which the last split takes.
+  INLINE void start(const Arguments& a, const Item& item, int first_row) {
+    if (!a.problem.sinks || item.split != a.grid.splits - 1) return;
+    const LaneRows rows(a.grid, item.tile, first_row);
+    UNROLL for (int r = 0; r < 2; ++r) {
+      maximum[r] = load<Type::f32>(rows.row[r].in(a.problem.sinks));
+      sum[r] = quad_lane() == 0;
+    }
+  }
+
+  // Turns s * factor into weights, in place.
+  INLINE void weigh(Scores& s, float factor, Outputs& outputs) {
+    raise_maxima(s, factor, outputs, true);
+    UNROLL for (int i = 0; i < kKeys / 2; ++i)
+      sum[row_of(i)] += s[i] = weight(s, i, factor);
+  }
+
+  // The same, into the left operand of a 16-bit product. A softmax may be taken relative to any
+  // score, so this keeps the old maxima, and starts again only if a weight comes out too large.
+  INLINE void weigh(Scores& s, float factor, Outputs& outputs, bool has_outputs,
+                    Word (&weights)[kKeys / 4]) {
+    constexpr float kLargestWeight = 1 << 14;
+    float added[2];
+    for (bool guessing = steady;; guessing = false) {
+      if (!guessing) raise_maxima(s, factor, outputs, has_outputs);
+      added[0] = added[1] = -0.f;
+      UNROLL for (int i = 0; i < kKeys / 2; i += 2) {
+        const float low = weight(s, i, factor), high = weight(s, i + 1, factor);
+        added[row_of(i)] += low + high;
+        weights[i / 2] = pack<kOperandType>(low, high);
+      }
+      if (!guessing || __all_sync(kWarp, added[0] + added[1] <= kLargestWeight)) break;
+    }
+    sum[0] += added[0], sum[1] += added[1];
+  }
+
+ private:
+  INLINE float weight(const Scores& s, int i, float factor) const {
+    return power_of_two(fmaf(s[i], factor * kLog2E, offset[row_of(i)]));
+  }
+
+  INLINE void raise_maxima(Scores& s, float& factor, Outputs& outputs, bool has_outputs) {
+    float decay[2];
+    bool rising = false;
+    UNROLL for (int r = 0; r < 2; ++r) {
+      float most[4];
+      UNROLL for (int i = 0; i < kKeys / 4; ++i) {
+        const float score = s[i / 2 * 4 + 2 * r + i % 2];
+        most[i % 4] = i < 4 ? score : fmaxf(most[i % 4], score);
+      }
+      const float own = fmaxf(fmaxf(most[0], most[1]), fmaxf(most[2], most[3]));
+      const float before = maximum[r];
+      maximum[r] = fmaxf(before, __fmul_rn(max_across<4>(own), factor));
+      decay[r] = power_of_two((before - pivot(maximum[r])) * kLog2E);
+      rising |= before != -INF && maximum[r] > before + 4;
+      offset[r] = maximum[r] * -kLog2E;
+      sum[r] *= decay[r];
+    }
+    // One multiply-add an element is enough, unless a maximum is so large that its rounding would
+    // show, or that it would overflow, as a fill of the type's minimum does.
+    const bool extreme = fmaxf(fabsf(maximum[0]), fabsf(maximum[1])) > 1024;
+    steady = !__any_sync(kWarp, extreme || rising);
+    if (kExact || __any_sync(kWarp, extreme)) {
+      UNROLL for (int i = 0; i < kKeys / 2; ++i) {
+        s[i] = __fmul_rn(s[i], factor) - pivot(maximum[row_of(i)]);
+      }
+      factor = 1, offset[0] = offset[1] = 0;
+    }
+    if (has_outputs) {
+      UNROLL for (int i = 0; i < kChunk / 2; ++i)
+        outputs[i] *= decay[row_of(i)];
+    }
+  }
+};
+
+}  // namespace fusion_pass::cuda

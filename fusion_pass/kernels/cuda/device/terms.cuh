@@ -1,0 +1,153 @@
+// Takes a fragment of products through the scale, the soft cap and the terms.
+#pragma once
+
+#include "cuda/device/fragments.cuh"
+
+namespace fusion_pass::cuda {
+
+INLINE float soft_cap(float x, float cap) {
+  if constexpr (kExact) return cap * tanhf(x / cap);
+  // The hardware's tanh is good to only 11 bits, which a cap of 50 would magnify.
+  return cap - __fdividef(2 * cap, 1 + power_of_two(x * (2 * kLog2E / cap)));
+}
+
+constexpr bool kFloored =
+    any_term(kVariant.features, [](TermFeatures f) { return f.action == int(Action::floor); });
+constexpr bool kEveryTileHasWork = kSoftcap || kVariant.features.prescaled || kSloped || kFloored;
+
+// The term whose bias is asked for before the products start, if the registers allow one.
+constexpr int early_term() {
+  for (int t = 0; t < kTerms && kPath == kHopper && kRows == 128; ++t) {
+    const TermFeatures f = kVariant.features.terms[t];
+    if (is_staged(f.bias, Type(f.bias_type)) && kChunk <= (f.bias == kDense ? 64 : 128)) return t;
+  }
+  return -1;
+}
+
+// For the 16 rows from `first_row` on. It keeps what every tile needs, and looks up the rest.
+class Scorer {
+ public:
+  INLINE Scorer(const Arguments& a, const Item& item, int first_row)
+      : a_(&a), tile_(&item.tile), first_row_(first_row) {
+    const LaneRows rows(a.grid, item.tile, first_row);
+    UNROLL for (int r = 0; r < 2; ++r) {
+      scale_[r] = rows.row[r].scale(a.problem);
+      for_terms([&](auto which) INLINE_LAMBDA {
+        if constexpr (FEATURES_OF(which).slopes) {
+          const Term& term = a.problem.terms[which.value];
+          slope_[which.value][r] = load<Type::f32>(rows.row[r].in(term.slopes));
+          diagonal_[which.value][r] = rows.row[r].diagonal(term, FEATURES_OF(which).offset);
+        }
+      });
+    }
+  }
+
+  INLINE void prepare(Visit visit) {
+    visit_ = visit;
+    if constexpr (kEarly >= 0) {
+      early_ = {};  // ends the last tile's hold on the registers
+      if (!visit.plain) early_.start(a_->problem.terms[kEarly].bias, rows(), visit);
+    }
+  }
+
+  // Gives the positive factor that is still to be applied, which the exponential takes for free.
+  INLINE float apply(Scores& s) {
+    float factor = 1;
+    if (!visit_.plain) {
+      apply_terms<false>(s);
+    } else if constexpr (kEveryTileHasWork) {
+      apply_terms<true>(s);
+    } else {
+      factor = a_->problem.scale;
+    }
+    if (visit_.keys < kKeys) {
+      const int count = visit_.keys - 2 * quad_lane();
+      UNROLL for (int i = 0; i < kKeys / 2; ++i)
+        s[i] = column_of(i) < count ? s[i] : -INF;
+    }
+    return factor;
+  }
+
+ private:
+  static constexpr int kEarly = early_term();
+  static constexpr TermFeatures kEarlyFeatures = kVariant.features.terms[kEarly < 0 ? 0 : kEarly];
+
+  INLINE LaneRows rows() const { return {a_->grid, *tile_, first_row_}; }
+
+  // In a plain tile only slopes and floors have an effect.
+  template <bool Plain>
+  INLINE void apply_terms(Scores& s) {
+    UNROLL for (int i = 0; i < kKeys / 2; ++i) {
+      s[i] *= scale_[row_of(i)];
+      if constexpr (kSoftcap) s[i] = soft_cap(s[i], a_->problem.softcap);
+    }
+    for_terms([&](auto which) INLINE_LAMBDA {
+      if constexpr (FEATURES_OF(which).action == int(Action::floor)) {
+        const float floor = a_->problem.terms[which.value].fill;
+        UNROLL for (int i = 0; i < kKeys / 2; ++i) {
+          asm("max.NaN.f32 %0, %0, %1;" : "+f"(s[i]) : "f"(floor));
+        }
+      } else {
+        apply_term<Plain>(which, s);
+      }
+    });
+  }
+
+  template <bool Plain, typename Which>
+  INLINE void apply_term(Which which, Scores& s) {
+    constexpr TermFeatures f = FEATURES_OF(which);
+    const Term& term = a_->problem.terms[Which::value];
+    const LaneRows rows = this->rows();
+    Elements<f.bias, Type(f.bias_type)> bias;
+    Elements<f.mask, Type::boolean> mask;
+    if constexpr (!Plain) {
+      if constexpr (Which::value == kEarly) {
+        bias = early_;
+      } else {
+        bias.start(term.bias, rows, visit_);
+      }
+      mask.start(term.mask, rows, visit_);
+      bias.finish();
+    }
+    int first[2], last[2];
+    float distance[2];
+    UNROLL for (int r = 0; r < 2; ++r) {
+      Index diagonal = f.slopes ? diagonal_[Which::value][r] : rows.row[r].diagonal(term, f.offset);
+      diagonal -= visit_.key + 2 * quad_lane();
+      first[r] = clipped(diagonal - term.left), last[r] = clipped(diagonal + term.right);
+      distance[r] = f.offset ? float(-diagonal) : float(-int(diagonal));
+    }
+    const float (&slope)[2] = slope_[Which::value];
+    UNROLL for (int i = 0; i < kKeys / 2; ++i) {
+      const int r = row_of(i), column = column_of(i);
+      float gain = -0.f;  // the one number whose addition the compiler may drop
+      if constexpr (f.bias && !Plain) gain = bias.at(i);
+      if constexpr (f.slopes && f.absolute) {
+        gain += slope[r] * fabsf(distance[r] + column);
+      } else if constexpr (f.slopes && kExact) {
+        gain += slope[r] * (distance[r] + column);
+      } else if constexpr (f.slopes) {
+        gain += fmaf(slope[r], column, slope[r] * distance[r]);
+      }
+      bool kept = true;
+      if constexpr (f.mask && !Plain) kept = mask.at(i) != 0;
+      if constexpr (f.left && !Plain) kept &= column >= first[r];
+      if constexpr (f.right && !Plain) kept &= column <= last[r];
+      if constexpr (f.action == int(Action::replace)) {
+        s[i] = kept ? s[i] + gain : term.fill;
+      } else {
+        s[i] += kept ? gain : term.fill;
+      }
+    }
+  }
+
+  const Arguments* a_;
+  const RowTile* tile_;
+  int first_row_;
+  Visit visit_;
+  Elements<kEarlyFeatures.bias, Type(kEarlyFeatures.bias_type)> early_;
+  float scale_[2], slope_[kTerms ? kTerms : 1][2];
+  Index diagonal_[kTerms ? kTerms : 1][2];
+};
+
+}  // namespace fusion_pass::cuda

@@ -1,0 +1,76 @@
+#include "cuda/features.h"
+
+#include <algorithm>
+#include <cmath>
+#include <stdexcept>
+
+namespace fusion_pass::cuda {
+namespace {
+
+// A tensor is dense, so its rows are aligned if its first is and their length is.
+bool is_aligned(const Problem& p, Index element_bytes) {
+  for (const View* view : {&p.query, &p.key, &p.value, &p.output})
+    if (reinterpret_cast<std::uintptr_t>(view->data) % 16) return false;
+  // The copy engine cannot repeat a lone query.
+  return p.head_size * element_bytes % 16 == 0 && p.value_size * element_bytes % 16 == 0 &&
+         (p.query.row_stride || p.queries == 1);
+}
+
+Operands operands_of(const Problem& p, bool tf32) {
+  if (p.query.type != Type::f32) return p.query.type == Type::f16 ? kHalf : kBfloat;
+  // Rounding first costs a pass over Q, K and V, which is all that decoding does anyway.
+  if (!is_decoding(sizes_of(p)) && is_aligned(p, 2)) {
+    if (p.precision == Precision::fp16) return kHalf;
+    if (p.precision == Precision::bf16) return kBfloat;
+  }
+  return tf32 ? kTf32 : kSplitTf32;
+}
+
+// An axis of one element has no stride, and must not make a variant of its own.
+Spread spread_of(const Problem& p, const View& view) {
+  if (!view) return kAbsent;
+  if (!view.column_stride && p.keys > 1) return kPerRow;
+  return view.row_stride || is_decoding(sizes_of(p)) ? kDense : kPerKey;
+}
+
+TermFeatures term_features(const Problem& p, const Term& term) {
+  if (term.action == Action::floor) return {static_cast<int>(term.action), 0, 0, 0, 0, 0, 0, 0, 0};
+  return {static_cast<int>(term.action),
+          term.left != kUnbounded,
+          term.right != kUnbounded,
+          term.absolute && term.slopes,
+          bool{term.offset},
+          bool{term.slopes},
+          spread_of(p, term.bias),
+          static_cast<int>(term.bias.type),
+          spread_of(p, term.mask)};
+}
+
+}  // namespace
+
+Sizes sizes_of(const Problem& p) { return {p.batch, p.kv_heads, p.group, p.queries, p.keys}; }
+
+Features features_of(const Problem& p, bool tf32) {
+  if (std::max(p.head_size, p.value_size) > 1 << 24)
+    throw std::runtime_error("the CUDA kernel takes a head size of at most 2^24");
+  Features features{};
+  features.operands = operands_of(p, tf32);
+  features.output_type = static_cast<int>(p.output.type);
+  features.head_size = static_cast<int>(p.head_size);
+  features.value_size = static_cast<int>(p.value_size);
+  features.aligned = is_aligned(p, operand_bytes(features.operands));
+  features.prescaled = p.scales || p.scale < 1e-30f || p.scale > 1e30f;
+  features.softcap = p.softcap > 0;
+  features.term_count = p.term_count;
+  for (int t = 0; t < p.term_count; ++t) features.terms[t] = term_features(p, p.terms[t]);
+  return features;
+}
+
+float any_score(const Problem& p, const Features& features) {
+  constexpr float kOverflowing = 0x1.fp127f;  // a source whose scores pass this has no answer
+  if (p.softcap > 0) return p.softcap;
+  if (features.operands != kHalf || p.scales) return kOverflowing;
+  return std::min(kOverflowing, std::abs(p.scale) * 0x1p32f * p.head_size);
+}
+
+}  // namespace fusion_pass::cuda

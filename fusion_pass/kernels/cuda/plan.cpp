@@ -1,0 +1,148 @@
+#include "cuda/plan.h"
+
+#include <algorithm>
+#include <optional>
+#include <stdexcept>
+#include <string>
+
+namespace fusion_pass::cuda {
+namespace {
+
+constexpr int kReservedShared = 1024;  // the driver's, for each block
+constexpr int kLargestTile = 256;      // features whose accumulators fit the registers
+constexpr Index kLongest = Index{1} << 29;
+
+Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
+
+int decode_rows(const Sizes& sizes) { return sizes.group > 32 ? 64 : sizes.group > 16 ? 32 : 16; }
+
+// Equal parts of at most `most`.
+int part_of(int size, int most) { return round_up(ceil_div(size, ceil_div(size, most)), 16); }
+
+int resident_blocks(const Tiling& tiling, const Limits& limits) {
+  if (tiling.path == kHopper) return 1;
+  // Four streams keep a multiprocessor's share of the memory busy. A thread may have 256 registers.
+  const int most = std::min(4, 256 / tiling.threads);
+  return std::clamp(limits.shared_per_multiprocessor / (tiling.shared_bytes + kReservedShared), 1,
+                    most);
+}
+
+std::optional<Tiling> hopper_tiling(const Features& f, const Sizes& sizes, const Limits& limits) {
+  const int widest = std::max(f.head_size, f.value_size);
+  if (!limits.wgmma || operand_bytes(f.operands) != 2 || !f.aligned || widest > kLargestTile)
+    return {};
+  // A small head's softmax outlasts its products, and a third warpgroup fills the gap: 192 rows
+  // then take only about 6/5 of the time of 128.
+  const auto waves = [&](int rows) {
+    const Index heads = sizes.batch * sizes.kv_heads * sizes.group;
+    return ceil_div(heads * ceil_div(sizes.queries, rows), limits.multiprocessors);
+  };
+  const bool spare_registers =
+      widest <= 64 && !any_term(f, [](const TermFeatures& term) { return term.bias == kDense; });
+  const int rows = spare_registers && 6 * waves(192) <= 5 * waves(128) ? 192 : 128;
+  const int query_row = 2 * round_up(f.head_size, kPanel);
+  const int value_row = 2 * round_up(f.value_size, kPanel);
+  for (int keys : {128, 64}) {
+    if (keys > 64 && f.value_size > 128) continue;
+    for (auto [stages, query_stages] : {std::pair{4, 3}, {3, 2}, {2, 2}, {2, 1}}) {
+      const int bytes =
+          query_stages * rows * query_row + stages * keys * (query_row + value_row) + kControlBytes;
+      if (bytes <= limits.shared_per_block)
+        return Tiling{kHopper,
+                      128 + 2 * rows,
+                      rows,
+                      keys,
+                      round_up(f.head_size, 16),
+                      round_up(f.value_size, 16),
+                      stages,
+                      query_stages,
+                      bytes};
+    }
+  }
+  return {};
+}
+
+Tiling mma_tiling(const Features& f, const Sizes& sizes, const Limits& limits) {
+  const int bytes = operand_bytes(f.operands);
+  const bool decoding = is_decoding(sizes);
+  for (int most = kLargestTile; most >= 16; most /= 2) {
+    const int slice = part_of(f.head_size, f.head_size <= most ? most : std::min(most, 128));
+    const int chunk = part_of(f.value_size, most);
+    // A block should share its multiprocessor, so that one computes while another waits.
+    for (const int sharing : {decoding ? 4 : 2, 1}) {
+      for (auto [rows, keys] : {std::pair{128, 64}, {128, 32}, {64, 64}, {64, 32}, {64, 16}}) {
+        const int fragments = decoding ? 1 : rows / 64;
+        if (decoding) rows = decode_rows(sizes);
+        if (fragments * (keys + chunk) > (f.operands == kSplitTf32 ? 192 : 320)) continue;
+        const int shared =
+            (rows + keys) * (slice * bytes + kRowPadding) + keys * (chunk * bytes + kRowPadding);
+        if (shared <= limits.shared_per_block &&
+            sharing * (shared + kReservedShared) <= limits.shared_per_multiprocessor)
+          return {decoding ? kDecode : kAmpere,
+                  2 * rows / fragments,
+                  rows,
+                  keys,
+                  slice,
+                  chunk,
+                  1,
+                  1,
+                  shared};
+      }
+    }
+  }
+  throw std::runtime_error("this GPU has too little shared memory");
+}
+
+// Splits the keys while there are too few items to fill the device.
+Index key_splits(const Tiling& tiling, Index items, Index key_tiles, Index slots) {
+  const Index most = key_tiles / (tiling.path == kDecode ? 2 : 4);
+  return std::max<Index>(1, std::min({slots / items, most, Index{128}}));
+}
+
+}  // namespace
+
+bool is_decoding(const Sizes& sizes) {
+  return sizes.queries == 1 || sizes.group * sizes.queries <= 2 * decode_rows(sizes);
+}
+
+Plan make_plan(const Features& f, const Sizes& sizes, const Limits& limits) {
+  if (limits.capability < 80)
+    throw std::runtime_error(
+        "the CUDA kernel needs a GPU of compute capability 8.0 or newer, and this one has " +
+        std::to_string(limits.capability / 10) + "." + std::to_string(limits.capability % 10) +
+        "; use the CPU provider, or run the model without the library");
+  if (std::max(sizes.queries * sizes.group, sizes.keys) > kLongest)
+    throw std::runtime_error("the CUDA kernel takes at most 2^29 keys, and rows for a KV head");
+  std::optional<Tiling> hopper;
+  if (!is_decoding(sizes)) hopper = hopper_tiling(f, sizes, limits);
+  const Tiling tiling = hopper ? *hopper : mma_tiling(f, sizes, limits);
+
+  const Index pack = tiling.path == kDecode ? sizes.group : 1;
+  const Index units = sizes.kv_heads * sizes.group / pack, rows = sizes.queries * pack;
+  const Index row_tiles = ceil_div(rows, tiling.rows),
+              key_tiles = ceil_div(sizes.keys, tiling.keys);
+  const Index chunks = ceil_div(f.value_size, tiling.chunk);
+  const Index slots = Index{limits.multiprocessors} * resident_blocks(tiling, limits);
+  const Index tiles = sizes.batch * units * row_tiles;
+  const Index splits = key_splits(tiling, tiles * chunks, key_tiles, slots);
+  if (tiles * splits * chunks > kLongest)
+    throw std::runtime_error("the CUDA kernel takes at most 2^29 tiles of rows");
+
+  // Items of equal work go head by head. Others go longest first, among as many heads as L2 holds.
+  const bool uneven = any_term(f, [](const TermFeatures& term) {
+    return term.right || term.bias == kDense || term.mask == kDense;
+  });
+  const Index head_bytes = sizes.keys * (f.head_size + f.value_size) * operand_bytes(f.operands);
+  const Index fitting = std::max<Index>(1, limits.l2_bytes / 3 / head_bytes) * sizes.group / pack;
+  const Index section =
+      uneven ? ceil_div(sizes.batch * units, ceil_div(sizes.batch * units, fitting)) : 1;
+
+  const auto narrow = [](Index number) { return static_cast<int>(number); };
+  return {tiling,
+          {narrow(units), narrow(pack), narrow(rows), narrow(row_tiles), narrow(key_tiles),
+           narrow(splits), narrow(tiles * splits), narrow(section)},
+          narrow(hopper ? std::min(tiles * splits, slots) : tiles * splits * chunks),
+          key_tiles > 1 && tiles * key_tiles >= 4 * slots};
+}
+
+}  // namespace fusion_pass::cuda

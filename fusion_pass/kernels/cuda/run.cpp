@@ -1,0 +1,201 @@
+#include "cuda/run.h"
+
+#include <algorithm>
+#include <cstdlib>
+#include <stdexcept>
+#include <string_view>
+
+#include "cuda/features.h"
+#include "cuda/gpu.h"
+
+namespace fusion_pass::cuda {
+namespace {
+
+constexpr int kGraphsTakeEarlyLaunches = 12030;  // the first such driver
+
+std::string_view variable(const char* name) {
+  const char* value = std::getenv(name);
+  return value ? value : "";
+}
+
+struct Shapes {
+  Index query[4], key[4], value[4];
+
+  explicit Shapes(const Problem& p)
+      : query{p.batch, p.kv_heads * p.group, p.queries, p.head_size},
+        key{p.batch, p.kv_heads, p.keys, p.head_size},
+        value{p.batch, p.kv_heads, p.keys, p.value_size} {}
+};
+
+Index stored_elements(const View& view, const Index (&shape)[4]) {
+  return (view.batch_stride ? shape[0] : 1) * (view.head_stride ? shape[1] : 1) *
+         (view.row_stride ? shape[2] : 1) * shape[3];
+}
+
+// Hands out parts of one allocation. With no base it only adds up their sizes.
+struct Scratch {
+  char* base = nullptr;
+  Index bytes = 0;
+
+  template <typename T>
+  T* take(Index count) {
+    const Index start = bytes;
+    bytes += (count * sizeof(T) + 255) / 256 * 256;
+    return base ? reinterpret_cast<T*>(base + start) : nullptr;
+  }
+};
+
+class Call {
+ public:
+  Call(const Problem& p, const Features& features, const Plan& plan)
+      : p_(p), features_(features), plan_(plan), shapes_(p) {
+    arguments_.problem = p;
+    arguments_.grid = plan.grid;
+    arguments_.any_score = any_score(p, features);
+  }
+
+  void lay_out(Scratch& scratch) {
+    const Grid& grid = plan_.grid;
+    if (converts()) lay_out_copies(scratch);
+    if (needs_survey()) lay_out_survey(scratch);
+    if (plan_.tiling.path == kHopper && p_.term_count && grid.key_tiles > 1 &&
+        grid.items > plan_.blocks)
+      arguments_.claimed = scratch.take<int>(1);
+    if (grid.splits > 1) {
+      arguments_.partials = scratch.take<float>(rows() * grid.splits * p_.value_size);
+      arguments_.statistics = scratch.take<float>(rows() * grid.splits * 2);
+    }
+  }
+
+  void queue(const Kernels& kernels, const Gpu& gpu, Stream stream) const {
+    const bool overlaps = gpu.limits.capability >= 90 && gpu.driver >= kGraphsTakeEarlyLaunches;
+    bool early = false;  // the first kernel waits for other ops in the ordinary way
+    const auto add = [&](const Launch& which, const void* first, const void* second = nullptr) {
+      launch(which, stream, early, first, second);
+      early = overlaps;
+    };
+    const auto count = [](Index number) { return static_cast<unsigned>(number); };
+    if (arguments_.claimed && !survey_blocks_) fill_with_zeros(arguments_.claimed, 4, stream);
+    if (converts()) {
+      const Index most = std::max(conversion_.tensors[0].count, conversion_.tensors[1].count);
+      const Index blocks = std::min<Index>(most / 8 / kConvertThreads + 1, 1 << 16);
+      add({kernels.convert, count(blocks), kConvertThreads, 0, 3}, &conversion_);
+    }
+    if (survey_blocks_) add({kernels.survey, count(survey_blocks_), kSurveyThreads}, &arguments_);
+    const Tiling& tiling = plan_.tiling;
+    const TensorMaps maps = tiling.path == kHopper ? tensor_maps() : TensorMaps{};
+    add({kernels.attend, count(plan_.blocks), count(tiling.threads), count(tiling.shared_bytes)},
+        &arguments_, &maps);
+    if (plan_.grid.splits > 1) add({kernels.merge, count(rows()), kMergeThreads}, &arguments_);
+  }
+
+ private:
+  Index rows() const { return p_.batch * p_.kv_heads * p_.group * p_.queries; }
+  bool converts() const { return operand_bytes(features_.operands) != bytes_of(p_.query.type); }
+
+  // A copy keeps its tensor's layout.
+  void lay_out_copies(Scratch& scratch) {
+    auto* tensor = conversion_.tensors;
+    const auto copy = [&](const View& view, const Index(&shape)[4]) {
+      const Index count = stored_elements(view, shape);
+      *tensor = {view.data, scratch.take<char>(2 * count), count};
+      return View{tensor++->to,          features_.operands == kHalf ? Type::f16 : Type::bf16,
+                  view.batch_stride / 2, view.head_stride / 2,
+                  view.row_stride / 2,   view.column_stride / 2};
+    };
+    arguments_.problem.query = copy(p_.query, shapes_.query);
+    arguments_.problem.key = copy(p_.key, shapes_.key);
+    arguments_.problem.value = copy(p_.value, shapes_.value);
+  }
+
+  // Whether a term may hide tiles that the kernel cannot prove hidden by itself.
+  bool needs_survey() const {
+    return plan_.worth_surveying &&
+           std::any_of(p_.terms, p_.terms + p_.term_count, [&](const Term& term) {
+             if (term.action == Action::floor) return false;
+             if (term.bias || term.mask || (term.slopes && plan_.tiling.path != kDecode))
+               return true;
+             const bool cuts = term.offset || term.left < p_.queries + term.shift ||
+                               term.shift + term.right + plan_.tiling.keys < p_.keys;
+             return cuts && term.action == Action::add && term.fill <= kLikelyHidden &&
+                    arguments_.any_score + term.fill > kLikelyHidden;
+           });
+  }
+
+  void lay_out_survey(Scratch& scratch) {
+    const Grid& grid = plan_.grid;
+    const Index norms = p_.batch * p_.kv_heads * grid.key_tiles;
+    arguments_.key_norms = scratch.take<float>(norms);
+    survey_blocks_ = norms;
+    for (int t = 0; t < p_.term_count; ++t) {
+      if (!features_.terms[t].bias && !features_.terms[t].mask) continue;
+      const View &bias = p_.terms[t].bias, &mask = p_.terms[t].mask;
+      const bool by_head = bias.head_stride || mask.head_stride;
+      const bool by_row = bias.row_stride || mask.row_stride || (by_head && grid.pack > 1);
+      Summaries& s = arguments_.summaries[t];
+      s.batches = bias.batch_stride || mask.batch_stride ? static_cast<int>(p_.batch) : 1;
+      s.units = by_head ? grid.units : 1;
+      s.row_tiles = by_row ? grid.row_tiles : 1;
+      const Index count = Index{s.batches} * s.units * s.row_tiles * grid.key_tiles;
+      s.data = scratch.take<Summary>(count);
+      survey_blocks_ += count;
+    }
+    if (survey_blocks_ > INT32_MAX) throw std::runtime_error("the masks are too large for CUDA");
+  }
+
+  TensorMaps tensor_maps() const {
+    const Problem& p = arguments_.problem;
+    return {map_tensor(p.query, shapes_.query, plan_.tiling.rows),
+            map_tensor(p.key, shapes_.key, plan_.tiling.keys),
+            map_tensor(p.value, shapes_.value, plan_.tiling.keys)};
+  }
+
+  const Problem& p_;
+  const Features& features_;
+  const Plan& plan_;
+  const Shapes shapes_;
+  Arguments arguments_{};
+  Conversion conversion_{};
+  Index survey_blocks_ = 0;
+};
+
+}  // namespace
+
+Overrides read_overrides() {
+  const std::string_view path = variable("FUSION_PASS_CUDA_PATH");
+  if (!path.empty() && path != "sm_80" && path != "best")
+    throw std::invalid_argument("FUSION_PASS_CUDA_PATH must be best or sm_80");
+  const std::string_view count = variable("FUSION_PASS_CUDA_MULTIPROCESSORS");
+  char* end = nullptr;
+  const long multiprocessors = std::strtol(count.data(), &end, 10);
+  if (!count.empty() && (*end || multiprocessors < 1 || multiprocessors > 4096))
+    throw std::invalid_argument("FUSION_PASS_CUDA_MULTIPROCESSORS must be a number from 1 to 4096");
+  return {path != "sm_80", variable("NVIDIA_TF32_OVERRIDE") != "0", int(multiprocessors)};
+}
+
+void run(const Problem& p, const Overrides& overrides, Stream stream, const Allocate& allocate) {
+  if (!p.batch || !p.group || !p.queries || !p.value_size) return;
+  const ContextScope context(stream);
+  if (!p.keys) {
+    const Index count = p.batch * p.kv_heads * p.group * p.queries * p.value_size;
+    return fill_with_zeros(p.output.data, count * bytes_of(p.output.type), stream);
+  }
+  Gpu& gpu = Gpu::of(context);
+  Limits limits = gpu.limits;
+  limits.wgmma &= overrides.wgmma;
+  if (overrides.multiprocessors) limits.multiprocessors = overrides.multiprocessors;
+  const Features features = features_of(p, overrides.tf32);
+  const Plan plan = make_plan(features, sizes_of(p), limits);
+  const Kernels& kernels = gpu.kernels({features, plan.tiling});
+
+  Call call(p, features, plan);
+  Scratch needed;
+  call.lay_out(needed);
+  if (needed.bytes) {
+    Scratch scratch{allocate(needed.bytes)};
+    call.lay_out(scratch);
+  }
+  call.queue(kernels, gpu, stream);
+}
+
+}  // namespace fusion_pass::cuda

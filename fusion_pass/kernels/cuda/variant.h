@@ -1,0 +1,61 @@
+// Everything that a kernel is compiled for. No length is among it. The host and the device both
+// read this file, and every field is an int, so a variant's numbers are its source and its key.
+#pragma once
+
+#include "problem.h"
+
+namespace fusion_pass::cuda {
+
+// What a bias or a mask varies with, beside the batch and the head.
+enum Spread : int { kAbsent, kPerRow, kPerKey, kDense };
+
+struct TermFeatures {
+  int action, left, right, absolute, offset, slopes;  // an Action, and then flags
+  int bias, bias_type, mask;                          // a Spread, a Type and a Spread
+};
+
+// What the products take. Splitting a float into two TF32 numbers keeps nearly all of its bits.
+enum Operands : int { kHalf, kBfloat, kTf32, kSplitTf32 };
+
+struct Features {
+  int operands, output_type, head_size, value_size;
+  int aligned;    // every row of Q, K, V and the output starts on 16 bytes
+  int prescaled;  // the scale may be negative, or differ between rows
+  int softcap, term_count;
+  TermFeatures terms[kMaxTerms];
+};
+
+enum Path : int {
+  kAmpere,  // mma.sync, with the rows of one query head
+  kDecode,  // the same, with the rows of all the heads that share a KV head
+  kHopper,  // wgmma
+};
+
+struct Tiling {
+  int path, threads, rows, keys;  // a block's tile of scores is rows × keys
+  int slice, chunk;               // the features of Q and K, and of V, that it holds at once
+  int stages, query_stages;       // Hopper's buffers for K and for V, and for Q
+  int shared_bytes;
+};
+
+struct Variant {
+  Features features;
+  Tiling tiling;
+};
+
+template <typename Test>
+constexpr bool any_term(const Features& features, Test test) {
+  for (int t = 0; t < features.term_count; ++t)
+    if (test(features.terms[t])) return true;
+  return false;
+}
+
+constexpr int operand_bytes(int operands) { return operands >= kTf32 ? 4 : 2; }
+constexpr int round_up(int number, int step) { return (number + step - 1) / step * step; }
+
+constexpr int kRowPadding = 16;      // bytes, which spread mma.sync's rows over the banks
+constexpr int kPanel = 64;           // features in one of Hopper's swizzled 128-byte rows
+constexpr int kControlBytes = 1024;  // Hopper's barriers and items
+constexpr int kSurveyThreads = 128, kMergeThreads = 128, kConvertThreads = 256;
+
+}  // namespace fusion_pass::cuda
