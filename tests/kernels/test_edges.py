@@ -70,6 +70,20 @@ def test_16_bit_keys_that_look_hidden_count_if_their_scores_are_large(isa, threa
     np.testing.assert_array_equal(got[0, 0], np.tile(feed["v"][0, 0, key], (300, 1)))
 
 
+@pytest.mark.parametrize("queries", [4, 130])
+def test_a_mostly_empty_static_cache_whose_band_ends_across_a_tile(isa, queries):
+    feed = qkv_feed(1, 2, 1, queries, keys=4096, size=64, dtype=np.float16)
+    term = Term(offset=np.array([254]), right=0, fill=MIN)
+    assert_matches_reference(attention(feed, term, scale=0.125), isa, threads=64)
+
+
+def test_a_nan_bias_does_not_hide_its_key(isa):
+    feed, bias = qkv_feed(queries=40, keys=1025), np.zeros(1025, np.float32)
+    bias[-1] = np.nan
+    with forced(isa, threads=1):
+        assert np.isnan(run_poisoned(attention(feed, Term(bias=bias)), feed["q"].shape)).all()
+
+
 def test_hidden_tiles_are_never_read(isa):
     feed = qkv_feed(queries=40, keys=600)
     term = Term(bias=np.where(np.arange(600) < 100, 0, MIN).astype(np.float32))

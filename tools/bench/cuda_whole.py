@@ -31,7 +31,7 @@ def _padded_feed(batch: int, length: int) -> dict[str, torch.Tensor]:
 
 def _sessions(model: onnx.ModelProto) -> list[Session]:
     result = fusion_pass.fuse(model, verify=False)
-    assert result.report.fused and not result.report.left_alone
+    assert all(site.fused for site in result.report.sites)
     return [Session(model), Session(result.model)]
 
 

@@ -72,7 +72,7 @@ class LaneRows {
     Vec most = splat(-kInfinity);
     Ints zero{}, nonzero{};
     const auto see = [&](Vec x) {
-      most = max(x, most);
+      most = x == x ? max(x, most) : splat(kInfinity);  // NaN must not pass for hidden
       zero |= x == 0;
       nonzero |= x != 0;
     };
@@ -87,16 +87,16 @@ class LaneRows {
     return {largest_lane(most), any(zero), any(nonzero)};
   }
 
-  // The least part of `keys` outside which no value exceeds `level`.
+  // The least part of `keys` outside which no value exceeds `level`, or is NaN.
   Range above(float level, Range keys) const {
     if (!has_keys_) return keys;
     Range hull{0, 0};
     for_distinct([&](const char* row) {
       Range r = keys;
-      while (r.size() >= kLanes && !any(vector(row, r.begin) > level)) r.begin += kLanes;
-      while (!r.empty() && !(element(row, r.begin) > level)) ++r.begin;
-      while (r.size() >= kLanes && !any(vector(row, r.end - kLanes) > level)) r.end -= kLanes;
-      while (!r.empty() && !(element(row, r.end - 1) > level)) --r.end;
+      while (r.size() >= kLanes && !any(~(vector(row, r.begin) <= level))) r.begin += kLanes;
+      while (!r.empty() && element(row, r.begin) <= level) ++r.begin;
+      while (r.size() >= kLanes && !any(~(vector(row, r.end - kLanes) <= level))) r.end -= kLanes;
+      while (!r.empty() && element(row, r.end - 1) <= level) --r.end;
       hull = hull | r;
     });
     return hull;

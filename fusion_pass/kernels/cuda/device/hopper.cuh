@@ -32,7 +32,7 @@ class Consumer {
   INLINE void run_until_pause() {
     Control& c = control();
     Scores s;
-    Outputs o;
+    Outputs o = {};  // never read, but without it some releases of ptxas serialise the products
     Weights weights;
     Scorer scorer = open_item();
     c.keys.await_filled(tiles_);

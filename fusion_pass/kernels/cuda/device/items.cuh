@@ -55,33 +55,41 @@ INLINE void leave_out_hidden(const Arguments& a, float level, Item& item) {
   const Problem& p = a.problem;
   const int tiles = a.grid.key_tiles;
   const Outlook outlook(a, item.tile);
-  const Index norms = (item.tile.batch * p.kv_heads + item.tile.kv_head(p)) * tiles;
+  const Index first_norm = (item.tile.batch * p.kv_heads + item.tile.kv_head(p)) * tiles;
   int begin = tiles, end = 0;
   item.plain_begin = item.plain_end = tiles;
   Ceiling ceiling = Ceiling::none();
   float key_norm = 0;
-  _Pragma("unroll 1") for (int base = 0; base < tiles; base += 32) {
-    const int tile = min(base + lane(), tiles - 1);
-    const float norm = a.key_norms ? a.key_norms[norms + tile] : INF;
-    Verdict verdict =
-        outlook.judge(tile, [&](auto which) { return surveyed(which, a, item.tile, tile); });
-    bool hidden = verdict.ceiling.at(0) <= level;
-    if (!needs_norms(a, verdict.ceiling)) {
-      verdict.ceiling = {-INF, verdict.ceiling.at(a.any_score)};
-    } else if (hidden &= norm < INF) {
-      key_norm = fmaxf(key_norm, norm);
+  constexpr int kAtOnce = kPath == kDecode ? 4 : 1;  // there nothing hides the wait for the survey
+  _Pragma("unroll 1") for (int first = 0; first < tiles; first += 32 * kAtOnce) {
+    float norms[kAtOnce];
+    Verdict verdicts[kAtOnce];
+    UNROLL for (int i = 0; i < kAtOnce; ++i) {
+      const int tile = min(first + 32 * i + lane(), tiles - 1);
+      norms[i] = a.key_norms ? a.key_norms[first_norm + tile] : INF;
+      verdicts[i] =
+          outlook.judge(tile, [&](auto which) { return surveyed(which, a, item.tile, tile); });
     }
-    if (hidden) ceiling = ceiling | verdict.ceiling;
+    UNROLL for (int i = 0; i < kAtOnce; ++i) {
+      Ceiling own = verdicts[i].ceiling;
+      bool hidden = own.at(0) <= level;
+      if (!needs_norms(a, own)) {
+        own = {-INF, own.at(a.any_score)};
+      } else if (hidden &= norms[i] < INF) {
+        key_norm = fmaxf(key_norm, norms[i]);
+      }
+      if (hidden) ceiling = ceiling | own;
 
-    const bool real = base + lane() < tiles;
-    if (const Word visible = __ballot_sync(kWarp, real && !hidden)) {
-      begin = min(begin, base + __ffs(visible) - 1);
-      end = base + 32 - __clz(visible);
+      const int base = first + 32 * i, tile = base + lane();
+      if (const Word visible = __ballot_sync(kWarp, tile < tiles && !hidden)) {
+        begin = min(begin, base + __ffs(visible) - 1);
+        end = base + 32 - __clz(visible);
+      }
+      if (const Word plain = __ballot_sync(kWarp, tile < tiles && verdicts[i].plain))
+        item.plain_begin = min(item.plain_begin, base + __ffs(plain) - 1);
+      if (const Word touched = __ballot_sync(kWarp, !verdicts[i].plain && tile > item.plain_begin))
+        item.plain_end = min(item.plain_end, base + __ffs(touched) - 1);
     }
-    if (const Word plain = __ballot_sync(kWarp, real && verdict.plain))
-      item.plain_begin = min(item.plain_begin, base + __ffs(plain) - 1);
-    if (const Word touched = __ballot_sync(kWarp, !verdict.plain && tile > item.plain_begin))
-      item.plain_end = min(item.plain_end, base + __ffs(touched) - 1);
   }
   ceiling = {max_across(ceiling.added), max_across(ceiling.fixed)};
   const bool certain = ceiling.at(0) == -INF;
@@ -99,9 +107,14 @@ INLINE Item plan_item(const Arguments& a, int number, float level = kLikelyHidde
   item.count = grid.key_tiles, item.keys = a.problem.keys;
   if constexpr (kTerms > 0) leave_out_hidden(a, level, item);
   if (grid.splits > 1) {
-    const int share = item.count / grid.splits, shorter = grid.splits - item.count % grid.splits;
+    // The last split must see a key of every row to make the proof, so it takes a band's whole
+    // edge.
+    const int queries = item.tile.row(grid, kRows - 1).query - item.tile.row(grid, 0).query;
+    const int edge = item.omission.tiles ? min((queries + kKeys - 1) / kKeys, item.count - 1) : 0;
+    const int shared = item.count - edge;
+    const int share = shared / grid.splits, shorter = grid.splits - shared % grid.splits;
     item.first += item.split * share + max(item.split - shorter, 0);
-    item.count = share + (item.split >= shorter);
+    item.count = share + (item.split >= shorter) + (item.split == grid.splits - 1 ? edge : 0);
     if (item.split != grid.splits - 1) item.omission.tiles = 0;
     if (!item.count) item.count = 1, item.keys = 0;  // a tile with no keys writes an empty part
   }

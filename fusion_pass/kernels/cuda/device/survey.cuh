@@ -39,7 +39,8 @@ INLINE Summary summarise(Which which, const Arguments& a, const RowTile& tile, i
   if constexpr (f.bias) {
     scan<f.bias>(a, term.bias, tile, rows, key_tile, [&](const char* row, int key) {
       const float bias = load<Type(FEATURES_OF(which).bias_type)>(row, key);
-      s.gain = fmaxf(s.gain, bias), s.biases |= bias != 0;
+      s.gain = fmaxf(s.gain, fminf(bias, INF));  // which makes NaN infinite
+      s.biases |= bias != 0;
     });
     s.gain = max_across_block(s.gain), s.biases = __syncthreads_or(s.biases);
   }
@@ -51,6 +52,17 @@ INLINE Summary summarise(Which which, const Arguments& a, const RowTile& tile, i
     s.keeps = __syncthreads_or(s.keeps), s.drops = __syncthreads_or(s.drops);
   }
   return s;
+}
+
+template <typename Which>
+INLINE Summary survey_tile(Which which, const Arguments& a, const RowTile& tile, int key_tile) {
+  constexpr TermFeatures f = FEATURES_OF(which);
+  // With nothing else to hide a tile, one row of a position bias shows all that matters.
+  if constexpr (kTerms == 1 && f.bias == kDense && !f.mask && !f.slopes) {
+    const Summary sample = summarise(which, a, tile, 1, key_tile);
+    if (sample.biases && sample.gain > kLikelyHidden) return {INF, true, false, true};
+  }
+  return summarise(which, a, tile, tile.count(a.grid), key_tile);
 }
 
 constexpr bool kRowsMatter = any_term(kVariant.features, [](TermFeatures f) {
@@ -108,7 +120,7 @@ extern "C" __global__ __launch_bounds__(kSurveyThreads) void survey(
         const int lines = s.batches * s.units * s.row_tiles, unit = line / max(s.row_tiles, 1);
         if (line >= 0 && line < lines) {
           const RowTile tile{unit / s.units, unit % s.units, line % s.row_tiles};
-          const Summary summary = summarise(which, a, tile, tile.count(a.grid), key_tile);
+          const Summary summary = survey_tile(which, a, tile, key_tile);
           if (threadIdx.x == 0) s.data[line * tiles + key_tile] = summary;
         }
         line -= lines;
