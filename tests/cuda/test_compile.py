@@ -66,9 +66,10 @@ def cache(tmp_path, monkeypatch):
         ("sm_80", PREFILL),
         ("sm_90", PREFILL),
         ("sm_90", Sizes(1, 1, 1, 128, 128)),
+        ("sm_90", Sizes(132, 1, 1, 512, 512)),
         ("sm_120", DECODING),
     ],
-    ids=["sm_80", "sm_90", "sm_90-short", "sm_120-decode"],
+    ids=["sm_80", "sm_90", "sm_90-short", "sm_90-tall", "sm_120-decode"],
 )
 def test_a_variant_compiles_cleanly(name, gpu, sizes):
     log = compile_variant((COMMON | RARE)[name], sizes, GPUS[gpu])

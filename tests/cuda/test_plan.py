@@ -52,6 +52,12 @@ def test_the_path_follows_the_gpu_the_operands_and_the_rows():
     assert {path(features(128), gpu, DECODING) for gpu in GPUS} == {DECODE}
 
 
+@pytest.mark.parametrize(("queries", "rows"), [(128, 128), (384, 192), (512, 256)])
+def test_small_heads_take_the_warpgroups_that_waste_the_fewest_rows(queries, rows):
+    found = plan(features(64), Sizes(132, 1, 1, queries, queries), GPUS["sm_90"])
+    assert found.tiling.rows == rows
+
+
 def test_tiles_follow_the_shared_memory():
     wanted = features(128, operands=TF32)
     small, large = (plan(wanted, PREFILL, limits).tiling for limits in (SMALL, GPUS["sm_90"]))
@@ -72,10 +78,10 @@ def test_keys_are_split_only_when_there_are_too_few_rows():
 
 
 @pytest.mark.parametrize("gpu", GPUS)
-def test_a_node_has_at_most_three_tilings_whatever_its_lengths(gpu):
+def test_a_node_has_at_most_four_tilings_whatever_its_lengths(gpu):
     lengths = [1, 2, 7, 33, 128, 197, 384, 1500, 131072]
     calls = (Sizes(b, 4, 2, q, k) for b, q, k in itertools.product((1, 5, 64), lengths, lengths))
-    assert len({bytes(plan(features(64), call, GPUS[gpu]).tiling) for call in calls}) <= 3
+    assert len({bytes(plan(features(64), call, GPUS[gpu]).tiling) for call in calls}) <= 4
 
 
 def test_causal_heads_take_turns_in_sections_that_fit_the_cache():

@@ -26,6 +26,7 @@ def calls():
 
     causal = Term(right=0, from_end=True, fill=-65504.0)
     yield call(380, 520, 64, padding(520))
+    yield call(250, 333, 64, padding(333), outlier=3000)
     yield call(130, 1100, 128, causal, padding(1100), outlier=3000)  # its proofs fail
     yield call(200, 700, 64, Term(slopes=np.float32([1]), right=0, from_end=True, fill=-np.inf))
     yield call(100, 264, 80, Term(bias=normal(2, 100, 264, dtype=np.float16)))

@@ -70,9 +70,9 @@ def random_attention(seed, precision="fp32", *, large=False):
     if large:
         dtype = pick(*OUTPUT_ROUNDING, np.dtype(np.float16))
         batch, kv_heads, group = pick((2, 1, 1), (1, 2, 2), (2, 1, 2), (3, 1, 1))
-        queries = pick(1, 5, 128, 380, int(rng.integers(33, 450)), int(rng.integers(33, 450)))
+        queries = pick(1, 5, 128, 250, 380, 500, *map(int, rng.integers(33, 520, 2)))
         keys = pick(int(rng.integers(33, 1400)), 1024, max(queries, 700))
-        size = pick(32, 64, 64, 80, 96, 128, 128, 256)
+        size = pick(32, 40, 64, 64, 64, 80, 96, 128, 128, 256)
     heads = kv_heads * group
     sizes = (batch, heads, queries, keys)
     return Attention(

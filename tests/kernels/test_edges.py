@@ -77,6 +77,14 @@ def test_a_mostly_empty_static_cache_whose_band_ends_across_a_tile(isa, queries)
     assert_matches_reference(attention(feed, term, scale=0.125), isa, threads=64)
 
 
+@pytest.mark.parametrize("batch", [7, 40])
+def test_a_batch_of_many_lengths_in_no_order(isa, batch):
+    feed = qkv_feed(batch, 1, 1, queries=200, keys=300, size=32, dtype=np.float16)
+    lengths = np.random.default_rng(0).integers(1, 300, (batch, 1, 1, 1))
+    term = Term(bias=np.where(np.arange(300) < lengths, 0, -65504).astype(np.float16))
+    assert_matches_reference(attention(feed, term, scale=0.18), isa)
+
+
 def test_a_nan_bias_does_not_hide_its_key(isa):
     feed, bias = qkv_feed(queries=40, keys=1025), np.zeros(1025, np.float32)
     bias[-1] = np.nan

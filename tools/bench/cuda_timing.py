@@ -92,6 +92,10 @@ def _turn(run: Run) -> Seconds:
 def medians(runs: Sequence[Run], rounds: int, settings: Mapping[Run, Setting]) -> list[Seconds]:
     """The entrants take turns, and rest between them so that none inherits a throttled clock."""
     turns: list[list[Seconds]] = [[] for _ in runs]
+    for run in runs:  # a first run loads libraries, and may compile
+        with settings.get(run, nullcontext)():
+            run()
+    stream().synchronize()
     for _ in range(rounds):
         for run, own in zip(runs, turns, strict=True):
             time.sleep(0.02)

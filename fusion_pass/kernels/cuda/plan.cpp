@@ -27,24 +27,31 @@ int resident_blocks(const Tiling& tiling, const Limits& limits) {
                     most);
 }
 
-std::optional<Tiling> hopper_tiling(const Features& f, const Sizes& sizes, const Limits& limits) {
-  const int widest = std::max(f.head_size, f.value_size);
-  if (!limits.wgmma || operand_bytes(f.operands) != 2 || !f.aligned || widest > kLargestTile)
-    return {};
-  // A small head's softmax outlasts its products, and a third warpgroup fills the gap: 192 rows
-  // then take only about 6/5 of the time of 128.
-  const auto waves = [&](int rows) {
-    const Index heads = sizes.batch * sizes.kv_heads * sizes.group;
-    return ceil_div(heads * ceil_div(sizes.queries, rows), limits.multiprocessors);
+// A small head's softmax outlasts its products, so more warpgroups than two do more in little more
+// time. The rows that they waste, and the last wave of items, decide how many are best.
+int hopper_rows(const Features& f, const Sizes& sizes, const Limits& limits) {
+  const bool dense = any_term(f, [](const TermFeatures& term) { return term.bias == kDense; });
+  if (std::max(f.head_size, f.value_size) > 64 || dense) return 128;  // they need the registers
+  const bool banded = any_term(f, [](const TermFeatures& term) { return term.right; });
+  const auto cost = [&](int rows) {
+    const double item = rows == 128 ? 7 : rows == 192 ? 8 : 11;  // measured, and relative
+    const Index items = sizes.batch * sizes.kv_heads * sizes.group * ceil_div(sizes.queries, rows);
+    // A band's edge is as wide as the rows are many, and its tiles are slow.
+    return item * ceil_div(items, limits.multiprocessors) * (sizes.keys + banded * 3 * rows);
   };
-  const bool spare_registers =
-      widest <= 64 && !any_term(f, [](const TermFeatures& term) { return term.bias == kDense; });
-  const int rows = spare_registers && 6 * waves(192) <= 5 * waves(128) ? 192 : 128;
+  return std::min({128, 192, 256}, [&](int a, int b) { return cost(a) < cost(b); });
+}
+
+std::optional<Tiling> hopper_tiling(const Features& f, const Sizes& sizes, const Limits& limits) {
+  if (!limits.wgmma || operand_bytes(f.operands) != 2 || !f.aligned ||
+      std::max(f.head_size, f.value_size) > kLargestTile)
+    return {};
+  const int rows = hopper_rows(f, sizes, limits);
   const int query_row = 2 * round_up(f.head_size, kPanel);
   const int value_row = 2 * round_up(f.value_size, kPanel);
   for (int keys : {128, 64}) {
-    if (keys > 64 && f.value_size > 128) continue;
-    for (auto [stages, query_stages] : {std::pair{4, 3}, {3, 2}, {2, 2}, {2, 1}}) {
+    if (keys > 64 && (f.value_size > 128 || rows > 192)) continue;  // too few registers
+    for (auto [stages, query_stages] : {std::pair{8, 2}, {4, 3}, {3, 2}, {2, 2}, {2, 1}}) {
       const int bytes =
           query_stages * rows * query_row + stages * keys * (query_row + value_row) + kControlBytes;
       if (bytes <= limits.shared_per_block)

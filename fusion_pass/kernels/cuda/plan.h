@@ -26,7 +26,7 @@ struct Plan {
 // With so few rows to a KV head, reading K and V is all the work.
 bool is_decoding(const Sizes& sizes);
 
-// Whatever the lengths, a node's tiling is one of at most three.
+// Whatever the lengths, a node's tiling is one of at most four.
 Plan make_plan(const Features& features, const Sizes& sizes, const Limits& limits);
 
 }  // namespace fusion_pass::cuda

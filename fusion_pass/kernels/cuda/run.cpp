@@ -69,13 +69,14 @@ class Call {
 
   void queue(const Kernels& kernels, const Gpu& gpu, Stream stream) const {
     const bool overlaps = gpu.limits.capability >= 90 && gpu.driver >= kGraphsTakeEarlyLaunches;
-    bool early = false;  // the first kernel waits for other ops in the ordinary way
+    const bool clears = arguments_.claimed && !survey_blocks_;
+    bool early = overlaps && !clears;
     const auto add = [&](const Launch& which, const void* first, const void* second = nullptr) {
       launch(which, stream, early, first, second);
       early = overlaps;
     };
     const auto count = [](Index number) { return static_cast<unsigned>(number); };
-    if (arguments_.claimed && !survey_blocks_) fill_with_zeros(arguments_.claimed, 4, stream);
+    if (clears) fill_with_zeros(arguments_.claimed, 4, stream);
     if (converts()) {
       const Index most = std::max(conversion_.tensors[0].count, conversion_.tensors[1].count);
       const Index blocks = std::min<Index>(most / 8 / kConvertThreads + 1, 1 << 16);

@@ -162,7 +162,7 @@ class Block {
 
 extern "C" __global__ __launch_bounds__(kThreads) void attend(const __grid_constant__ Arguments a) {
   await_previous_kernel();
-  let_next_kernel_start();
+  if (a.grid.splits > 1) let_next_kernel_start();
   Block(a).run();
 }
 

@@ -149,7 +149,8 @@ extern __shared__ __align__(1024) char shared_memory[];
 
 INLINE Word shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
-// From sm_90 on, each of a call's kernels is launched while the one before it still runs.
+// From sm_90 on, a kernel is launched before the one ahead of it has quite ended, so it must wait
+// before it touches global memory.
 INLINE void let_next_kernel_start() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");

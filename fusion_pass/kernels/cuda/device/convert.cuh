@@ -9,6 +9,7 @@ namespace fusion_pass::cuda {
 extern "C" __global__ __launch_bounds__(kConvertThreads) void convert(
     const __grid_constant__ Conversion conversion) {
   if constexpr (kOperandType != kOutputType) {
+    await_previous_kernel();
     const auto& tensor = conversion.tensors[blockIdx.y];
     const Index step = Index{gridDim.x} * kConvertThreads;
     for (Index i = Index{blockIdx.x} * kConvertThreads + threadIdx.x; i < tensor.count / 8;

@@ -44,15 +44,14 @@ class Consumer {
       const int count = uniform(item.count);
       Softmax softmax;
       softmax.start(a_, item, first_row());
-      softmax.weigh(s, finish_scores(scorer, s), o, false, weights);
+      softmax.weigh(s, finish_scores(scorer, s), visit(item, 0).keys, o, false, weights);
       _Pragma("unroll 1") for (int step = 1; step < count; ++step) {
         scorer.prepare(visit(item, step));
         start_both(weights, step > 1, o, s);
-        softmax.weigh(s, finish_scores(scorer, s), o, true, weights);
+        softmax.weigh(s, finish_scores(scorer, s), kKeys, o, true, weights);
       }
       c.queries.release_for_warp(items_++);
       if (c.await_number(++slots_) < 0) {
-        c.values.await_filled(tiles_ - 1);
         start_outputs(weights, ValueRing::tile(tiles_ - 1), count > 1, o);
         await_product<0>(o);
         c.values.release_for_warp(tiles_ - 1);
@@ -90,19 +89,20 @@ class Consumer {
     start_scores(QueryRing::tile(items_) + group_ * 64 * 128, KeyRing::tile(tiles_), s);
   }
 
-  // Returns once the outputs are ready, while the scores may not be.
+  // Returns once the outputs are ready, while the scores may not be. Even a barrier that is open
+  // takes time to pass, so K and V are each awaited while a product runs.
   INLINE void start_both(Weights& weights, bool adds, Outputs& o, Scores& s) const {
-    control().values.await_filled(tiles_ - 1);
-    control().keys.await_filled(tiles_);
     await_turn();
     start_outputs(weights, ValueRing::tile(tiles_ - 1), adds, o);
+    control().keys.await_filled(tiles_);
     start_next_scores(s);
     pass_turn();
     await_product<1>(o);
     control().values.release_for_warp(tiles_ - 1);
   }
 
-  INLINE float finish_scores(Scorer& scorer, Scores& s) {
+  INLINE Remainder finish_scores(Scorer& scorer, Scores& s) {
+    control().values.await_filled(tiles_);
     await_product<0>(s);
     control().keys.release_for_warp(tiles_++);
     return scorer.apply(s);
@@ -123,15 +123,17 @@ class Consumer {
   Word slots_ = 0, items_ = 0, tiles_ = 0;
 };
 
-extern "C" __global__ __launch_bounds__(kThreads,
-                                        1) void attend(const __grid_constant__ Arguments a,
-                                                       const __grid_constant__ TensorMaps maps) {
+// The first warpgroup hands most of its registers to the others.
+constexpr int kProducerRegisters = kGroups == 2 ? 40 : 32;
+constexpr int kConsumerRegisters = kGroups == 2 ? 232 : kGroups == 3 ? 160 : 112;
+
+extern "C" __global__ void __launch_bounds__(kThreads, 1)
+    attend(const __grid_constant__ Arguments a, const __grid_constant__ TensorMaps maps) {
   const int warp = uniform(threadIdx.x / 32);
   if (threadIdx.x == 0) control().initialise();
   __syncthreads();
-  // The first warpgroup hands most of its registers to the others.
   if (warp < 4) {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kGroups == 2 ? 40 : 32));
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kProducerRegisters));
     if (warp == 0) {
       Planner(a).run();
     } else if (warp < 3) {
@@ -140,7 +142,7 @@ extern "C" __global__ __launch_bounds__(kThreads,
       measure_queries(a);
     }
   } else {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kGroups == 2 ? 232 : 160));
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kConsumerRegisters));
     Consumer(a, warp - 4).run();
   }
 }

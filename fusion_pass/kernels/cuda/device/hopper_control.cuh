@@ -36,7 +36,7 @@ struct Control {
   INLINE void initialise() {
     queries.initialise(kConsumerWarps + (kTerms ? 32 : 0));
     keys.initialise(kConsumerWarps), values.initialise(kConsumerWarps);
-    items.initialise(kThreads - (kTerms ? 32 : 64));
+    items.initialise(kThreads - (kTerms ? 32 : 64), 32);
     UNROLL for (int i = 0; i < kSlots; ++i)
       nearly_loaded[i].initialise(1);
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");

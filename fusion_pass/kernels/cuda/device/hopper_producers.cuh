@@ -5,8 +5,7 @@
 
 namespace fusion_pass::cuda {
 
-// Takes items and plans them. One whose omission is not proved goes round again, with less left
-// out.
+// Takes items and plans them. If an omission is not proved, its item goes round again with more.
 class Planner {
  public:
   INLINE Planner(const Arguments& a)
@@ -30,7 +29,7 @@ class Planner {
       if (number >= 0) issue(plan_item(a_, number, level_), number);
     }
     issue({}, kStop);
-    let_next_kernel_start();
+    if (a_.grid.splits > 1) let_next_kernel_start();
   }
 
  private:
@@ -45,7 +44,7 @@ class Planner {
     Slot& slot = control().slot(issued_);
     __syncwarp();
     if (lane() == 0) slot.item = item, slot.number = number, slot.level = level_;
-    control().items.full[issued_++ % kSlots].arrive_for_warp();
+    control().items.full[issued_++ % kSlots].arrive();
     paused_ = number < 0, doubtful_ |= item.omission.tiles;
   }
 

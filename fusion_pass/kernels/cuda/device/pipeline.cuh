@@ -57,9 +57,9 @@ template <int Stages>
 struct Ring {
   Barrier full[Stages], empty[Stages];
 
-  INLINE void initialise(int readers) {
+  INLINE void initialise(int readers, int writers = 1) {
     UNROLL for (int i = 0; i < Stages; ++i)
-      full[i].initialise(1), empty[i].initialise(readers);
+      full[i].initialise(writers), empty[i].initialise(readers);
   }
 
   static INLINE Word stage(Word count) { return count % Stages; }

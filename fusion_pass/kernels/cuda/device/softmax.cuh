@@ -26,26 +26,40 @@ struct Softmax {
     }
   }
 
-  // Turns s * factor into weights, in place.
-  INLINE void weigh(Scores& s, float factor, Outputs& outputs) {
-    raise_maxima(s, factor, outputs, true);
+  // Turns scores into weights, in place.
+  INLINE void weigh(Scores& s, Remainder rest, Outputs& outputs) {
+    raise_maxima(s, rest, outputs, true);
     UNROLL for (int i = 0; i < kKeys / 2; ++i)
-      sum[row_of(i)] += s[i] = weight(s, i, factor);
+      sum[row_of(i)] += s[i] = weight(s, i, rest);
   }
 
   // The same, into the left operand of a 16-bit product. A softmax may be taken relative to any
   // score, so this keeps the old maxima, and starts again only if a weight comes out too large.
-  INLINE void weigh(Scores& s, float factor, Outputs& outputs, bool has_outputs,
+  // The tile has no more than `keys` keys.
+  INLINE void weigh(Scores& s, Remainder rest, int keys, Outputs& outputs, bool has_outputs,
                     Word (&weights)[kKeys / 4]) {
     constexpr float kLargestWeight = 1 << 14;
     float added[2];
-    for (bool guessing = steady;; guessing = false) {
-      if (!guessing) raise_maxima(s, factor, outputs, has_outputs);
-      added[0] = added[1] = -0.f;
-      UNROLL for (int i = 0; i < kKeys / 2; i += 2) {
-        const float low = weight(s, i, factor), high = weight(s, i + 1, factor);
+    const auto weigh_16 = [&](int key) INLINE_LAMBDA {
+      UNROLL for (int i = key / 2; i < key / 2 + 8; i += 2) {
+        const float low = weight(s, i, rest), high = weight(s, i + 1, rest);
         added[row_of(i)] += low + high;
         weights[i / 2] = pack<kOperandType>(low, high);
+      }
+    };
+    for (bool guessing = steady;; guessing = false) {
+      if (!guessing) raise_maxima(s, rest, outputs, has_outputs);
+      added[0] = added[1] = -0.f;
+      if (keys > kKeys - 16) {
+        UNROLL for (int key = 0; key < kKeys; key += 16)
+          weigh_16(key);
+      } else {
+        UNROLL for (int i = 0; i < kKeys / 4; ++i)
+          weights[i] = 0;
+        UNROLL for (int key = 0; key < kKeys - 16; key += 16) {
+          if (key >= keys) break;
+          weigh_16(key);
+        }
       }
       if (!guessing || __all_sync(kWarp, added[0] + added[1] <= kLargestWeight)) break;
     }
@@ -53,11 +67,12 @@ struct Softmax {
   }
 
  private:
-  INLINE float weight(const Scores& s, int i, float factor) const {
-    return power_of_two(fmaf(s[i], factor * kLog2E, offset[row_of(i)]));
+  INLINE float weight(const Scores& s, int i, Remainder rest) const {
+    const float own = rest.shift[row_of(i)] * kLog2E + offset[row_of(i)];
+    return power_of_two(fmaf(s[i], rest.factor * kLog2E, own));
   }
 
-  INLINE void raise_maxima(Scores& s, float& factor, Outputs& outputs, bool has_outputs) {
+  INLINE void raise_maxima(Scores& s, Remainder& rest, Outputs& outputs, bool has_outputs) {
     float decay[2];
     bool rising = false;
     UNROLL for (int r = 0; r < 2; ++r) {
@@ -68,7 +83,7 @@ struct Softmax {
       }
       const float own = fmaxf(fmaxf(most[0], most[1]), fmaxf(most[2], most[3]));
       const float before = maximum[r];
-      maximum[r] = fmaxf(before, __fmul_rn(max_across<4>(own), factor));
+      maximum[r] = fmaxf(before, max_across<4>(__fmaf_rn(own, rest.factor, rest.shift[r])));
       decay[r] = power_of_two((before - pivot(maximum[r])) * kLog2E);
       rising |= before != -INF && maximum[r] > before + 4;
       offset[r] = maximum[r] * -kLog2E;
@@ -80,9 +95,9 @@ struct Softmax {
     steady = !__any_sync(kWarp, extreme || rising);
     if (kExact || __any_sync(kWarp, extreme)) {
       UNROLL for (int i = 0; i < kKeys / 2; ++i) {
-        s[i] = __fmul_rn(s[i], factor) - pivot(maximum[row_of(i)]);
+        s[i] = __fmaf_rn(s[i], rest.factor, rest.shift[row_of(i)]) - pivot(maximum[row_of(i)]);
       }
-      factor = 1, offset[0] = offset[1] = 0;
+      rest = {}, offset[0] = offset[1] = 0;
     }
     if (has_outputs) {
       UNROLL for (int i = 0; i < kChunk / 2; ++i)

@@ -15,6 +15,16 @@ constexpr bool kFloored =
     any_term(kVariant.features, [](TermFeatures f) { return f.action == int(Action::floor); });
 constexpr bool kEveryTileHasWork = kSoftcap || kVariant.features.prescaled || kSloped || kFloored;
 
+// A plain tile's slopes then cost one multiply-add an element, as a row's part is left for later.
+constexpr bool kFoldsSlopes =
+    kSloped && !kExact && !kSoftcap && !kVariant.features.prescaled && !kFloored &&
+    !any_term(kVariant.features, [](TermFeatures f) { return f.absolute; });
+
+// A score is s * factor + shift, which the exponential takes for free. The factor is positive.
+struct Remainder {
+  float factor = 1, shift[2] = {-0.f, -0.f};  // -0 is the one number whose addition may be dropped
+};
+
 // The term whose bias is asked for before the products start, if the registers allow one.
 constexpr int early_term() {
   for (int t = 0; t < kTerms && kPath == kHopper && kRows == 128; ++t) {
@@ -29,6 +39,7 @@ class Scorer {
  public:
   INLINE Scorer(const Arguments& a, const Item& item, int first_row)
       : a_(&a), tile_(&item.tile), first_row_(first_row) {
+    inverse_scale_ = __fdividef(1, a.problem.scale);
     const LaneRows rows(a.grid, item.tile, first_row);
     UNROLL for (int r = 0; r < 2; ++r) {
       scale_[r] = rows.row[r].scale(a.problem);
@@ -50,22 +61,23 @@ class Scorer {
     }
   }
 
-  // Gives the positive factor that is still to be applied, which the exponential takes for free.
-  INLINE float apply(Scores& s) {
-    float factor = 1;
+  INLINE Remainder apply(Scores& s) {
+    Remainder rest;
     if (!visit_.plain) {
       apply_terms<false>(s);
+    } else if constexpr (kFoldsSlopes) {
+      rest = fold_slopes(s);
     } else if constexpr (kEveryTileHasWork) {
       apply_terms<true>(s);
     } else {
-      factor = a_->problem.scale;
+      rest.factor = a_->problem.scale;
     }
     if (visit_.keys < kKeys) {
       const int count = visit_.keys - 2 * quad_lane();
       UNROLL for (int i = 0; i < kKeys / 2; ++i)
         s[i] = column_of(i) < count ? s[i] : -INF;
     }
-    return factor;
+    return rest;
   }
 
  private:
@@ -73,6 +85,28 @@ class Scorer {
   static constexpr TermFeatures kEarlyFeatures = kVariant.features.terms[kEarly < 0 ? 0 : kEarly];
 
   INLINE LaneRows rows() const { return {a_->grid, *tile_, first_row_}; }
+
+  INLINE float distance(int term, bool has_offset, int r) const {
+    const Index distance = visit_.key + 2 * quad_lane() - diagonal_[term][r];
+    return has_offset ? float(distance) : float(int(distance));
+  }
+
+  INLINE Remainder fold_slopes(Scores& s) const {
+    Remainder rest{a_->problem.scale};
+    float step[2] = {-0.f, -0.f};
+    for_terms([&](auto which) INLINE_LAMBDA {
+      if constexpr (FEATURES_OF(which).slopes) {
+        UNROLL for (int r = 0; r < 2; ++r) {
+          const float slope = slope_[which.value][r];
+          step[r] += slope * inverse_scale_;
+          rest.shift[r] += slope * distance(which.value, FEATURES_OF(which).offset, r);
+        }
+      }
+    });
+    UNROLL for (int i = 0; i < kKeys / 2; ++i)
+      s[i] = fmaf(step[row_of(i)], column_of(i), s[i]);
+    return rest;
+  }
 
   // In a plain tile only slopes and floors have an effect.
   template <bool Plain>
@@ -115,12 +149,12 @@ class Scorer {
       Index diagonal = f.slopes ? diagonal_[Which::value][r] : rows.row[r].diagonal(term, f.offset);
       diagonal -= visit_.key + 2 * quad_lane();
       first[r] = clipped(diagonal - term.left), last[r] = clipped(diagonal + term.right);
-      distance[r] = f.offset ? float(-diagonal) : float(-int(diagonal));
+      if (f.slopes) distance[r] = this->distance(Which::value, f.offset, r);
     }
     const float (&slope)[2] = slope_[Which::value];
     UNROLL for (int i = 0; i < kKeys / 2; ++i) {
       const int r = row_of(i), column = column_of(i);
-      float gain = -0.f;  // the one number whose addition the compiler may drop
+      float gain = -0.f;
       if constexpr (f.bias && !Plain) gain = bias.at(i);
       if constexpr (f.slopes && f.absolute) {
         gain += slope[r] * fabsf(distance[r] + column);
@@ -146,7 +180,7 @@ class Scorer {
   int first_row_;
   Visit visit_;
   Elements<kEarlyFeatures.bias, Type(kEarlyFeatures.bias_type)> early_;
-  float scale_[2], slope_[kTerms ? kTerms : 1][2];
+  float inverse_scale_, scale_[2], slope_[kTerms ? kTerms : 1][2];
   Index diagonal_[kTerms ? kTerms : 1][2];
 };
 
