@@ -21,7 +21,7 @@ from fusion_pass.lower import native
 from fusion_pass.lower.native_op import precisions, with_precisions
 from fusion_pass.match.site import Site
 from fusion_pass.runtime.library import has_bf16_products, library_path
-from fusion_pass.runtime.ort import onnxruntime
+from fusion_pass.runtime.ort import CUDA, onnxruntime
 from fusion_pass.verify.auto import faster_modes
 from fusion_pass.verify.onnx_excerpt import OnnxExcerpts
 from fusion_pass.verify.onnx_subject import OnnxSubject
@@ -78,6 +78,10 @@ class OnnxDraft:
         notes = []
         if "fp16" in modes:
             notes.append("on CPUs, fp16 rounds only the probabilities; the products stay in fp32")
+            notes.append("on CUDA, fp16 needs Q, K and V to lie within ±65,504")
+        with suppress(MissingRuntimeError):
+            if "fast" in modes and CUDA in onnxruntime().get_available_providers():
+                notes.append("on CUDA, fast is the same as fp32")
         with suppress(MissingRuntimeError):
             if "bf16" in modes and not has_bf16_products():
                 notes.append(

@@ -39,6 +39,7 @@ def test_the_kernels_make_no_stray_access_and_have_no_undefined_behaviour():
         Path(__file__).parent,
         "--ignore",
         __file__,
+        *("-k", "not cuda"),  # tests/cuda has the sanitizer for that
         "--capture=sys",
         "-x",
         "-p",

@@ -6,6 +6,8 @@ import onnxruntime
 import pytest
 
 import fusion_pass
+from fusion_pass.formats.pair import open_pair
+from fusion_pass.runtime.ort import CUDA
 from tests.support import plain_attention, qkv_feed, run
 
 
@@ -51,6 +53,12 @@ def test_a_missing_library_is_named_and_the_body_is_checked_instead(monkeypatch)
         fusion_pass.library_path()
     report = fusion_pass.fuse(plain_attention()).report
     assert report.sites[0].checked_on and "function body was checked" in report.notes[0]
+
+
+@pytest.mark.skipif(CUDA in onnxruntime.get_available_providers(), reason="CUDA is installed")
+def test_asking_for_cuda_without_it_names_the_extra(fused):
+    with pytest.raises(fusion_pass.MissingRuntimeError, match=r"fusion-pass\[cuda\]"):
+        open_pair(plain_attention(), fused, "CUDA")
 
 
 def test_a_bad_file_is_named(tmp_path):

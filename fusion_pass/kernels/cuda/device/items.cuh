@@ -107,8 +107,7 @@ INLINE Item plan_item(const Arguments& a, int number, float level = kLikelyHidde
   item.count = grid.key_tiles, item.keys = a.problem.keys;
   if constexpr (kTerms > 0) leave_out_hidden(a, level, item);
   if (grid.splits > 1) {
-    // The last split must see a key of every row to make the proof, so it takes a band's whole
-    // edge.
+    // For the proof, the last split must see a key of every row: it takes a band's whole edge.
     const int queries = item.tile.row(grid, kRows - 1).query - item.tile.row(grid, 0).query;
     const int edge = item.omission.tiles ? min((queries + kKeys - 1) / kKeys, item.count - 1) : 0;
     const int shared = item.count - edge;
