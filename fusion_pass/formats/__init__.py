@@ -6,12 +6,17 @@ from fusion_pass.errors import OptionError
 from fusion_pass.formats.draft import Draft
 from fusion_pass.formats.onnx import OnnxDraft
 from fusion_pass.graph.sources import ModelSource, is_openvino, name_of
+from fusion_pass.runtime.ort import names_cuda
 
 TARGETS = ("native", "openvino", "openvino-gpu")
 
 
 def open_draft(source: ModelSource, target: str | None = None, device: str | None = None) -> Draft:
     """`device` is the OpenVINO device that is to check the fused model."""
+    if names_cuda(device):
+        raise OptionError(
+            "a fused ONNX file runs on CUDA as it is; `verify --device CUDA` checks it there"
+        )
     if target != "native" and (target or is_openvino(source)):
         from fusion_pass.formats.openvino import OpenVinoDraft
 

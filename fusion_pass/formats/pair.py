@@ -13,7 +13,7 @@ from fusion_pass.graph.sources import ModelSource, is_openvino, name_of
 from fusion_pass.graph.view import Graph
 from fusion_pass.lower.native_op import precisions
 from fusion_pass.runtime.library import instruction_set
-from fusion_pass.runtime.ort import Runner, onnxruntime, require_cuda
+from fusion_pass.runtime.ort import Runner, names_cuda, onnxruntime, require_cuda
 from fusion_pass.verify.onnx_subject import OnnxSubject
 from fusion_pass.verify.subject import Run, Subject
 
@@ -29,15 +29,15 @@ class Pair:
 
 def open_pair(a: ModelSource, b: ModelSource, device: str | None) -> Pair:
     """ONNX Runtime serves unless either model is IR, or an OpenVINO device is named."""
-    on_cuda, has_ir = device == "CUDA", is_openvino(a) or is_openvino(b)
+    on_cuda, has_ir = names_cuda(device), is_openvino(a) or is_openvino(b)
     if on_cuda and has_ir:
         raise OptionError("the device CUDA is ONNX Runtime's, which cannot run OpenVINO's IR")
     if has_ir or not (on_cuda or device is None):
         return _in_openvino(a, b, device or "CPU")
     onnxruntime()
+    protos = load(a), load(b)
     if on_cuda:
         require_cuda()
-    protos = load(a), load(b)
     model = to_ir(protos[0], name_of(a))
     to_ir(protos[1], name_of(b))  # a damaged file is bad input, not a mismatch
 

@@ -28,6 +28,7 @@ Feed = Mapping[str, Array]
 CUDA = "CUDAExecutionProvider"
 _REGISTERED = "fusion_pass.registered"
 INSTALL_HINT = 'ONNX Runtime is not installed; the extra "fusion-pass[cpu]" brings it'
+_REINSTALL = 'run "pip uninstall onnxruntime onnxruntime-gpu", and then install'
 
 
 def onnxruntime() -> Any:
@@ -35,6 +36,8 @@ def onnxruntime() -> Any:
         import onnxruntime
     except ImportError as error:
         raise MissingRuntimeError(INSTALL_HINT) from error
+    if not hasattr(onnxruntime, "InferenceSession"):  # one of its two packages was removed
+        raise MissingRuntimeError(f"ONNX Runtime is half installed; {_REINSTALL} one")
     return onnxruntime
 
 
@@ -121,13 +124,25 @@ class Runner:
         ]
 
 
+def names_cuda(device: str | None) -> bool:
+    """Any other device is OpenVINO's."""
+    if device is None or not device.upper().startswith("CUDA"):
+        return False
+    if device.upper() != "CUDA":
+        raise OptionError("the device is plain CUDA; CUDA_VISIBLE_DEVICES chooses the GPU")
+    return True
+
+
 def require_cuda() -> None:
     """Left to itself, ONNX Runtime would only warn, and use the CPU."""
     if CUDA not in onnxruntime().get_available_providers():
         raise MissingRuntimeError(
-            'this ONNX Runtime has no CUDA provider; install the extra "fusion-pass[cuda]" in '
-            "place of onnxruntime"
+            f'this ONNX Runtime has no CUDA provider; {_REINSTALL} the extra "fusion-pass[cuda]"'
         )
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError as error:
+        raise MissingRuntimeError("NVIDIA's driver (libcuda.so.1) is not installed") from error
     empty = onnx.parser.parse_model(
         '<ir_version: 8, opset_import: ["": 18]> g (float x) => (float y) {y = Neg(x)}'
     )
@@ -138,7 +153,7 @@ def require_cuda() -> None:
     except _Rejected as error:
         started, cause = False, f" ({error})"
     if not started:
-        raise MissingRuntimeError(f"the CUDA provider finds no GPU, or not its libraries{cause}")
+        raise MissingRuntimeError(f"the CUDA provider did not start; check nvidia-smi{cause}")
 
 
 @cache

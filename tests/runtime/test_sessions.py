@@ -56,9 +56,23 @@ def test_a_missing_library_is_named_and_the_body_is_checked_instead(monkeypatch)
 
 
 @pytest.mark.skipif(CUDA in onnxruntime.get_available_providers(), reason="CUDA is installed")
-def test_asking_for_cuda_without_it_names_the_extra(fused):
+@pytest.mark.parametrize("device", ["CUDA", "cuda"])
+def test_asking_for_cuda_without_it_names_the_extra(fused, device):
     with pytest.raises(fusion_pass.MissingRuntimeError, match=r"fusion-pass\[cuda\]"):
-        open_pair(plain_attention(), fused, "CUDA")
+        open_pair(plain_attention(), fused, device)
+
+
+def test_other_ways_to_ask_for_cuda_are_told_the_right_one(fused):
+    with pytest.raises(fusion_pass.OptionError, match="CUDA_VISIBLE_DEVICES"):
+        open_pair(plain_attention(), fused, "cuda:1")
+    with pytest.raises(fusion_pass.OptionError, match="verify --device CUDA"):
+        fusion_pass.fuse(plain_attention(), device="CUDA")
+
+
+def test_a_half_installed_runtime_says_how_to_mend_it(monkeypatch, fused):
+    monkeypatch.delattr(onnxruntime, "InferenceSession")
+    with pytest.raises(fusion_pass.MissingRuntimeError, match="pip uninstall"):
+        fusion_pass.ort_session(fused)
 
 
 def test_a_bad_file_is_named(tmp_path):
