@@ -35,8 +35,10 @@ class CudaField(Field):
         self.settings: dict[Run, Setting] = {}
 
     def peers(self) -> Iterator[Entrant]:
+        # In float32 GroupQueryAttention falls back to the CPU, where the events do not see it.
+        wide = self._data.dtype == np.float32
         for entrants in (self._unfused, self._attention, self._microsoft, self._torch):
-            yield from entrants()
+            yield from (x for x in entrants() if not (wide and x.form == "GQA"))
 
     def _ort(
         self,

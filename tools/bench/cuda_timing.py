@@ -15,7 +15,7 @@ import onnx
 import torch  # first, as it loads the CUDA libraries that ONNX Runtime needs
 
 import fusion_pass
-from fusion_pass.runtime.ort import onnxruntime
+from fusion_pass.runtime.ort import CUDA, onnxruntime
 
 Run = Callable[[], Any]
 Setting = Callable[[], AbstractContextManager]  # entered round a turn, outside its timing
@@ -44,15 +44,16 @@ def on_device(array: np.ndarray) -> torch.Tensor:
 class Session:
     """A model in the CUDA provider, whose runs return once they are queued."""
 
-    def __init__(self, model: onnx.ModelProto, **provider_options: object) -> None:
+    def __init__(self, model: onnx.ModelProto) -> None:
         runtime = onnxruntime()
         options = runtime.SessionOptions()
         options.log_severity_level, options.intra_op_num_threads = 4, 1
-        provider_options["user_compute_stream"] = str(stream().cuda_stream)
-        providers = [("CUDAExecutionProvider", provider_options)]
+        providers = [(CUDA, {"user_compute_stream": str(stream().cuda_stream)})]
         self._session = fusion_pass.ort_session(model, providers, options=options)
         self._options = runtime.RunOptions()
         self._options.add_run_config_entry("disable_synchronize_execution_providers", "1")
+        # If this is missing, the Python wrapper raises and catches an error in each run: 50 µs.
+        self._options.add_run_config_entry("gpu_graph_id", "0")
 
     def bound(self, inputs: Mapping[str, torch.Tensor], outputs: Sequence[torch.Tensor]) -> Run:
         def describe(x: torch.Tensor) -> tuple:

@@ -55,6 +55,7 @@ class Nvrtc {
     // NVRTC opens this by name, and some of pip's builds do not look beside themselves.
     int major = 0, minor = 0;
     call("nvrtcVersion", &major, &minor);
+    caches_ = major > 12 || minor >= 9;
     const std::string name =
         "libnvrtc-builtins.so." + std::to_string(major) + "." + std::to_string(minor);
     dlopen((folder_of(dlsym(library_, "nvrtcVersion")) / name).c_str(), RTLD_NOW);
@@ -80,6 +81,8 @@ class Nvrtc {
     return bytes;
   }
 
+  bool caches() const { return caches_; }
+
   bool knows(int capability) const {
     int count = 0;
     call("nvrtcGetNumSupportedArchs", &count);
@@ -90,6 +93,7 @@ class Nvrtc {
 
  private:
   void* library_;
+  bool caches_;
 };
 
 }  // namespace
@@ -113,9 +117,12 @@ Compiled compile(const Variant& variant, int capability, int newest) {
   const std::string target = native ? "-arch=sm_" + std::to_string(capability) +
                                           (variant.tiling.path == kHopper ? "a" : "")
                                     : "-arch=compute_90";
-  const char* options[] = {target.c_str(), "-std=c++17", "-default-device", "--ptxas-options=-v"};
-  const bool failed =
-      nvrtc.attempt("nvrtcCompileProgram", program, static_cast<int>(std::size(options)), options);
+  std::vector<const char*> options = {target.c_str(), "-std=c++17", "-default-device",
+                                      "--ptxas-options=-v"};
+  // Beside a driver it keeps a cache of its own, which would repeat ours and gives no log.
+  if (nvrtc.caches()) options.push_back("--no-cache");
+  const bool failed = nvrtc.attempt("nvrtcCompileProgram", program,
+                                    static_cast<int>(options.size()), options.data());
   const std::string log = nvrtc.fetch(program, "ProgramLog").c_str();
   if (failed) throw std::runtime_error("NVRTC cannot compile the kernel:\n" + log);
   return {nvrtc.fetch(program, native ? "CUBIN" : "PTX"), log};
