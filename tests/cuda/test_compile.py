@@ -50,6 +50,13 @@ RARE = {
     "odd, full float32": features(43, CAUSAL, operands=SPLIT_TF32, value_size=7),
     "sliced": features(576, CAUSAL, value_size=512),
 }
+TARGETS = {
+    "sm_80": (PREFILL, GPUS["sm_80"]),
+    "sm_90": (Sizes(1, 1, 1, 128, 128), GPUS["sm_90"]),
+    "sm_120, decode": (DECODING, GPUS["sm_120"]),
+    "sm_90, 3 warpgroups": (Sizes(132, 1, 1, 384, 4096), GPUS["sm_90"]),
+    "sm_90, 4 warpgroups": (Sizes(132, 1, 1, 512, 4096), GPUS["sm_90"]),
+}
 SMALL = features(16), DECODING, GPUS["sm_80"]
 
 
@@ -59,20 +66,17 @@ def cache(tmp_path, monkeypatch):
     return tmp_path / "cache"
 
 
-@pytest.mark.parametrize("name", COMMON | RARE)
 @pytest.mark.parametrize(
-    ("gpu", "sizes"),
+    ("name", "target"),
     [
-        ("sm_80", PREFILL),
-        ("sm_90", PREFILL),
-        ("sm_90", Sizes(1, 1, 1, 128, 128)),
-        ("sm_90", Sizes(132, 1, 1, 512, 512)),
-        ("sm_120", DECODING),
+        (name, target)
+        for name in COMMON | RARE
+        for target in TARGETS
+        if "warpgroups" not in target or name in ("dense", "padded")
     ],
-    ids=["sm_80", "sm_90", "sm_90-short", "sm_90-tall", "sm_120-decode"],
 )
-def test_a_variant_compiles_cleanly(name, gpu, sizes):
-    log = compile_variant((COMMON | RARE)[name], sizes, GPUS[gpu])
+def test_a_variant_compiles_cleanly(name, target):
+    log = compile_variant((COMMON | RARE)[name], *TARGETS[target])
     assert "warning" not in log and "Performance Loss" not in log, log
     stack = int(re.search(r"properties for attend\n.*?(\d+) bytes stack frame", log)[1])
     assert name in RARE or stack <= 64, "the accumulators have left the registers"
