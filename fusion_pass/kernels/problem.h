@@ -16,6 +16,14 @@ enum class Action { add = 0, replace = 1, floor = 2 };
 constexpr int kMaxTerms = 8;
 constexpr Index kUnbounded = Index{1} << 60;  // a band's open side
 
+// What the back ends skip keys by; see "Skipping" in docs/op.md.
+// A fill this low usually hides its keys. It only orders the work: skipping needs a proof.
+constexpr float kLikelyHidden = -9000;
+constexpr float kUnderflow = 104;        // e^-104 is below the least denormal
+constexpr float kAnyScore = 0x1.fp127f;  // a source whose scores pass this is overflowing
+
+constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
+
 constexpr Index bytes_of(Type type) {
   return type == Type::f32 ? 4 : type == Type::boolean ? 1 : type == Type::i64 ? 8 : 2;
 }

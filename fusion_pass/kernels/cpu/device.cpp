@@ -3,7 +3,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <cstdlib>
 #include <stdexcept>
 #include <string>
 #include <thread>
@@ -15,6 +14,7 @@
 #include <sys/sysctl.h>
 #endif
 
+#include "environment.h"
 #include "export.h"
 
 namespace fusion_pass::cpu {
@@ -61,21 +61,15 @@ const std::string& supported_names() {
 }
 
 const InstructionSet* choose_instructions() {
-  const char* forced = std::getenv("FUSION_PASS_ISA");
+  const std::string forced = variable("FUSION_PASS_ISA");
   for (const Choice& choice : supported())
-    if (!forced || !*forced || choice.name == forced) return choice.instructions;
+    if (forced.empty() || choice.name == forced) return choice.instructions;
   throw std::invalid_argument("on this CPU, FUSION_PASS_ISA must be one of: " + supported_names());
 }
 
 // ONNX Runtime does not tell a custom op the size of its pool, so we plan for every CPU we may use.
 Index thread_count() {
-  if (const char* forced = std::getenv("FUSION_PASS_THREADS"); forced && *forced) {
-    char* end = nullptr;
-    const long count = std::strtol(forced, &end, 10);
-    if (*end || count < 1 || count > 4096)
-      throw std::invalid_argument("FUSION_PASS_THREADS must be a number from 1 to 4096");
-    return count;
-  }
+  if (const int forced = count_variable("FUSION_PASS_THREADS")) return forced;
 #if defined(__linux__)
   if (cpu_set_t allowed; sched_getaffinity(getpid(), sizeof allowed, &allowed) == 0)
     return CPU_COUNT(&allowed);

@@ -12,8 +12,6 @@ constexpr double kWorkPerThread = 150000;  // multiply-adds that repay waking a 
 constexpr Index kKeysPerSplit = 128;       // fewer do not repay the merge
 constexpr Index kCuts = 4;
 
-Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
-
 }  // namespace
 
 Plan make_plan(const Sizes& sizes, const Limits& limits) {

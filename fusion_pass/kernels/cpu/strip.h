@@ -80,8 +80,6 @@ struct Strip {
   // norms, and is called only if the answer depends on it.
   template <typename KeyNorm>
   bool negligible(const Problem& p, const Effect* effects, KeyNorm key_norm) {
-    constexpr float kUnderflow = 104;        // e^-104 is below the least denormal
-    constexpr float kAnyScore = 0x1.fp127f;  // a source whose scores pass this is overflowing
     float least = kInfinity;
     for (int i = 0; i < rows.count; ++i) least = smaller(least, running->max[i]);
     const auto holds = [&](float ceiling) {

@@ -32,9 +32,6 @@ struct StripRows {
   }
 };
 
-// A fill this low usually hides its keys. It only orders the work: skipping needs a proof.
-constexpr float kLikelyHidden = -9000;
-
 // A bias or mask tensor's row for each lane.
 class LaneRows {
  public:

@@ -5,9 +5,6 @@
 
 namespace fusion_pass::cuda {
 
-// A fill this low usually hides its keys. It only orders the work: skipping needs a proof.
-constexpr float kLikelyHidden = -9000;
-
 // What a term's bias and mask hold within one tile. A flag that is false is certain.
 struct alignas(8) Summary {
   float gain;  // no element of the bias is larger

@@ -11,6 +11,7 @@
 #include <string_view>
 
 #include "cuda/source.h"
+#include "environment.h"
 
 namespace fusion_pass::cuda {
 namespace {
@@ -36,11 +37,10 @@ const std::string& embedded_digest() {
 }
 
 fs::path cache_folder() {
-  if (const char* chosen = std::getenv("FUSION_PASS_CACHE"); chosen && *chosen) return chosen;
-  if (const char* caches = std::getenv("XDG_CACHE_HOME"); caches && *caches == '/')
-    return fs::path(caches) / "fusion-pass";
-  if (const char* home = std::getenv("HOME"); home && *home)
-    return fs::path(home) / ".cache/fusion-pass";
+  if (const fs::path chosen = variable("FUSION_PASS_CACHE"); !chosen.empty()) return chosen;
+  if (const fs::path caches = variable("XDG_CACHE_HOME"); caches.is_absolute())
+    return caches / "fusion-pass";
+  if (const fs::path home = variable("HOME"); !home.empty()) return home / ".cache/fusion-pass";
   return {};
 }
 

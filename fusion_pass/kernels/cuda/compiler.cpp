@@ -1,11 +1,11 @@
 #include "cuda/compiler.h"
 
 #include <algorithm>
-#include <cstdlib>
 #include <filesystem>
 #include <memory>
 
 #include "cuda/dynamic.h"
+#include "environment.h"
 
 namespace fusion_pass::cuda {
 namespace {
@@ -37,8 +37,8 @@ std::vector<fs::path> candidates(int newest) {
 }
 
 void* open_nvrtc(int newest) {
-  if (const char* chosen = std::getenv("FUSION_PASS_NVRTC"); chosen && *chosen) {
-    if (void* library = dlopen(chosen, RTLD_NOW)) return library;
+  if (const std::string chosen = variable("FUSION_PASS_NVRTC"); !chosen.empty()) {
+    if (void* library = dlopen(chosen.c_str(), RTLD_NOW)) return library;
     throw std::runtime_error(std::string("FUSION_PASS_NVRTC must be NVRTC's path: ") + dlerror());
   }
   for (const fs::path& path : candidates(newest))

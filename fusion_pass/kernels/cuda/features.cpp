@@ -67,10 +67,9 @@ Features features_of(const Problem& p, bool tf32) {
 }
 
 float any_score(const Problem& p, const Features& features) {
-  constexpr float kOverflowing = 0x1.fp127f;  // a source whose scores pass this has no answer
   if (p.softcap > 0) return p.softcap;
-  if (features.operands != kHalf || p.scales) return kOverflowing;
-  return std::min(kOverflowing, std::abs(p.scale) * 0x1p32f * p.head_size);
+  if (features.operands != kHalf || p.scales) return kAnyScore;
+  return std::min(kAnyScore, std::abs(p.scale) * 0x1p32f * p.head_size);
 }
 
 }  // namespace fusion_pass::cuda

@@ -12,8 +12,6 @@ constexpr int kReservedShared = 1024;  // the driver's, for each block
 constexpr int kLargestTile = 256;      // features whose accumulators fit the registers
 constexpr Index kLongest = Index{1} << 29;
 
-Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
-
 int decode_rows(const Sizes& sizes) { return sizes.group > 32 ? 64 : sizes.group > 16 ? 32 : 16; }
 
 // Equal parts of at most `most`.

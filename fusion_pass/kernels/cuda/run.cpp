@@ -1,22 +1,16 @@
 #include "cuda/run.h"
 
 #include <algorithm>
-#include <cstdlib>
 #include <stdexcept>
-#include <string_view>
 
 #include "cuda/features.h"
 #include "cuda/gpu.h"
+#include "environment.h"
 
 namespace fusion_pass::cuda {
 namespace {
 
 constexpr int kGraphsTakeEarlyLaunches = 12030;  // the first such driver
-
-std::string_view variable(const char* name) {
-  const char* value = std::getenv(name);
-  return value ? value : "";
-}
 
 struct Shapes {
   Index query[4], key[4], value[4];
@@ -163,15 +157,11 @@ class Call {
 }  // namespace
 
 Overrides read_overrides() {
-  const std::string_view path = variable("FUSION_PASS_CUDA_PATH");
+  const std::string path = variable("FUSION_PASS_CUDA_PATH");
   if (!path.empty() && path != "sm_80" && path != "best")
     throw std::invalid_argument("FUSION_PASS_CUDA_PATH must be best or sm_80");
-  const std::string_view count = variable("FUSION_PASS_CUDA_MULTIPROCESSORS");
-  char* end = nullptr;
-  const long multiprocessors = std::strtol(count.data(), &end, 10);
-  if (!count.empty() && (*end || multiprocessors < 1 || multiprocessors > 4096))
-    throw std::invalid_argument("FUSION_PASS_CUDA_MULTIPROCESSORS must be a number from 1 to 4096");
-  return {path != "sm_80", variable("NVIDIA_TF32_OVERRIDE") != "0", int(multiprocessors)};
+  return {path != "sm_80", variable("NVIDIA_TF32_OVERRIDE") != "0",
+          count_variable("FUSION_PASS_CUDA_MULTIPROCESSORS")};
 }
 
 void run(const Problem& p, const Overrides& overrides, Stream stream, const Allocate& allocate) {

@@ -8,8 +8,6 @@
 
 namespace fusion_pass::cuda {
 
-constexpr float kUnderflow = 104;  // e^-104 is below the least denormal
-
 constexpr bool kSloped = any_term(kVariant.features, [](TermFeatures f) { return f.slopes; });
 
 // Under ALiBi far keys fade long before that. Hopper's blocks try this level until a proof fails.
