@@ -55,13 +55,14 @@ def fuse(
     *,
     tolerance: float = pipeline.DEFAULT_TOLERANCE,
     device: str | None = None,
+    unspecified_padding: bool = False,
 ) -> Result:
     """Rewrites each attention in a model into one fused op. The caller's model is not changed.
 
     Args:
         model: The path of an ONNX or IR file, an `onnx.ModelProto` or an `openvino.Model`.
-        target: What to write: "native" (the default for ONNX), "openvino" (the default for IR)
-            or "openvino-gpu".
+        target: What to write: "native" (the default for ONNX), "onnx", "ort", "openvino" (the
+            default for IR) or "openvino-gpu".
         softmax_precision: "fp32", "fast", "bf16", "fp16" or "auto". A dict sets it for the sites
             whose names match its keys, which may hold wildcards; the last match wins.
         inputs: What to verify on: a dict of arrays, a list of such dicts, or an .npz file.
@@ -69,11 +70,15 @@ def fuse(
         verify: Whether to check each site, and the whole model, against the source.
         tolerance: How far "auto" may move an output, relative to its largest value.
         device: The OpenVINO device that checks the fused model. The default is the CPU.
+        unspecified_padding: For "onnx" and "ort": lets the outputs at padded positions be any
+            finite numbers, which allows the stock ops' causal and grouped forms.
 
     Raises:
         ModelError: The model or the inputs cannot be read.
         OptionError: An argument is invalid.
         MismatchError: Verification found a real difference.
     """
-    options = pipeline.Options(target, softmax_precision, inputs, verify, tolerance, device)
+    options = pipeline.Options(
+        target, softmax_precision, inputs, verify, tolerance, device, unspecified_padding
+    )
     return Result(*pipeline.run(model, options), model)

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from fusion_pass.attention import Action, Attention, Operand, Term
+from fusion_pass.graph.expressions import KEY, equals, is_quadratic, varies
 from fusion_pass.graph.recipe import Recipe
 from fusion_pass.graph.sizes import Size, divide
-from fusion_pass.match.expressions import KEY, equals, is_quadratic, varies
 
 
 def describe(attention: Attention[Recipe]) -> str:

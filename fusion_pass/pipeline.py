@@ -32,6 +32,7 @@ class Options:
     verify: bool = True
     tolerance: float = DEFAULT_TOLERANCE
     device: str | None = None
+    unspecified_padding: bool = False
 
     def __post_init__(self) -> None:
         if self.target not in (None, *TARGETS):
@@ -61,7 +62,7 @@ def analyse(
 ) -> Analysis:
     options = options or Options()
     progress("Reading", 0, 0)
-    draft = open_draft(source, options.target, options.device)
+    draft = open_draft(source, options.target, options.device, options.unspecified_padding)
     progress("Matching", 0, 0)
     found = find_sites(draft.view, draft.obstacle, name_masks=draft.names_masks)
     found = [site for site in found if not draft.is_settled(site.anchor)]
@@ -96,8 +97,11 @@ def run(source: ModelSource, options: Options, progress: Progress = silent) -> t
     evidence = draft.rewrite(sites, evidence=report.verification.unchecked is None)
     for site, entry, mode in zip(sites, entries, modes, strict=True):
         entry.precision = mode
+        entry.notes += draft.site_notes(site.anchor)
         if draft.still_holds(site.anchor):
             entry.notes.append("the source's own nodes stay too, as other nodes need them")
+    if options.unspecified_padding:
+        report.notes.append("the outputs at padded positions are unspecified, and were not checked")
     chosen = {}
     if evidence:
         report.notes += evidence.notes

@@ -50,8 +50,17 @@ Target = Annotated[
     str | None,
     Option(
         metavar="T",
-        help="What to write. `native`, the default for ONNX, is our own op in ONNX. `openvino`, "
-        "the default for IR, is OpenVINO's stock op. `openvino-gpu` is our own op in IR.",
+        help="What to write. `native`, the default for ONNX, is our own op. `onnx` is the "
+        "standard Attention, and `ort` ONNX Runtime's own ops; neither needs our library. "
+        "`openvino`, the default for IR, is OpenVINO's stock op, and `openvino-gpu` ours in IR.",
+    ),
+]
+Padding = Annotated[
+    bool,
+    Option(
+        "--unspecified-padding",
+        help="For `onnx` and `ort`: let the outputs at padded positions be any finite numbers, "
+        "which allows the stock ops' causal and grouped forms.",
     ),
 ]
 Device = Annotated[
@@ -124,6 +133,7 @@ def fuse(
         bool, Option(help="Check each site, and the whole model, against the source.")
     ] = True,
     device: Device = None,
+    unspecified_padding: Padding = False,
 ) -> None:
     """Rewrite each attention into one fused op, check the result, and save it.
 
@@ -134,7 +144,9 @@ def fuse(
     with short_errors():
         _protect(report, model, output, inputs)
         precisions = _precisions(softmax_precision, site_precision or [])
-        options = pipeline.Options(target, precisions, inputs, verify, tolerance, device)
+        options = pipeline.Options(
+            target, precisions, inputs, verify, tolerance, device, unspecified_padding
+        )
         with progress_bar() as progress:
             result = Result(*pipeline.run(model, options, progress), model)
             progress("Saving", 0, 0)
@@ -147,15 +159,21 @@ def fuse(
 
 
 @app.command()
-def inspect(model: Model, report: ReportFile = None, target: Target = None) -> None:
+def inspect(
+    model: Model,
+    report: ReportFile = None,
+    target: Target = None,
+    unspecified_padding: Padding = False,
+) -> None:
     """List every attention site: what it is, or why it would be left alone.
 
     This neither runs nor changes the model.
     """
     with short_errors():
         _protect(report, model)
+        options = pipeline.Options(target, unspecified_padding=unspecified_padding)
         with progress_bar() as progress:
-            found = pipeline.analyse(model, progress, pipeline.Options(target)).report
+            found = pipeline.analyse(model, progress, options).report
         found.verification.unchecked = "the model was only inspected"
         _publish(found, report)
 

@@ -3,21 +3,28 @@
 from __future__ import annotations
 
 from fusion_pass.errors import OptionError
+from fusion_pass.formats import onnx
 from fusion_pass.formats.draft import Draft
-from fusion_pass.formats.onnx import OnnxDraft
 from fusion_pass.graph.sources import ModelSource, is_openvino, name_of
 from fusion_pass.runtime.ort import names_cuda
 
-TARGETS = ("native", "openvino", "openvino-gpu")
+TARGETS = (*onnx.TARGETS, "openvino", "openvino-gpu")
 
 
-def open_draft(source: ModelSource, target: str | None = None, device: str | None = None) -> Draft:
+def open_draft(
+    source: ModelSource,
+    target: str | None = None,
+    device: str | None = None,
+    unspecified_padding: bool = False,
+) -> Draft:
     """`device` is the OpenVINO device that is to check the fused model."""
     if names_cuda(device):
         raise OptionError(
             "a fused ONNX file runs on CUDA as it is; `verify --device CUDA` checks it there"
         )
-    if target != "native" and (target or is_openvino(source)):
+    if unspecified_padding and target not in ("onnx", "ort"):
+        raise OptionError("only the targets onnx and ort gain from leaving padding unspecified")
+    if target not in onnx.TARGETS and (target or is_openvino(source)):
         from fusion_pass.formats.openvino import OpenVinoDraft
 
         return OpenVinoDraft(source, target, "CPU" if device is None else device)
@@ -27,4 +34,4 @@ def open_draft(source: ModelSource, target: str | None = None, device: str | Non
         )
     if device is not None:
         raise OptionError("a device can be chosen only for the targets openvino and openvino-gpu")
-    return OnnxDraft(source)
+    return onnx.OnnxDraft(source, target or "native", unspecified_padding)

@@ -6,8 +6,6 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from fusion_pass.attention import Attention
-from fusion_pass.graph.recipe import Recipe
 from fusion_pass.graph.view import Graph, Node
 from fusion_pass.match.site import Site
 from fusion_pass.verify.excerpt import Excerpt
@@ -33,8 +31,8 @@ class Draft(Protocol):
     names_masks: bool  # the target can take a mask in parts
     fused_already: int  # ops from an earlier fusion
 
-    def obstacle(self, attention: Attention[Recipe]) -> str | None:
-        """Why the target cannot take an attention, if it cannot."""
+    def obstacle(self, site: Site) -> str | None:
+        """Why the target cannot take it, if it cannot."""
 
     def is_settled(self, anchor: Node) -> bool:
         """Whether a site is one of those that `fused_already` counts."""
@@ -43,6 +41,9 @@ class Draft(Protocol):
         """Raises MissingRuntimeError if the model cannot be run here."""
 
     def rewrite(self, sites: Sequence[Site], *, evidence: bool) -> Evidence | None: ...
+
+    def site_notes(self, anchor: Node) -> list[str]:
+        """What the report should say of a site that has been rewritten."""
 
     def still_holds(self, node: Node) -> bool: ...
 

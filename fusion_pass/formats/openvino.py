@@ -4,13 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 
-from fusion_pass.attention import Attention
 from fusion_pass.errors import OptionError
 from fusion_pass.formats.draft import Evidence
 from fusion_pass.graph.ov_editor import Editor
 from fusion_pass.graph.ov_view import read_view
 from fusion_pass.graph.ov_walk import all_nodes
-from fusion_pass.graph.recipe import Recipe
 from fusion_pass.graph.sources import ModelSource, name_of
 from fusion_pass.graph.view import Node
 from fusion_pass.lower import openvino, openvino_gpu
@@ -47,9 +45,9 @@ class OpenVinoDraft:
         self.fused_already += sum(map(self.is_settled, softmaxes))
         self._kept: set[str] = set()
 
-    def obstacle(self, attention: Attention[Recipe]) -> str | None:
-        reason: str | None = self._lowering.obstacle(attention)
-        return reason
+    def obstacle(self, site: Site) -> str | None:
+        """Our own op expresses all that the matcher finds."""
+        return openvino.obstacle(site.attention) if self._is_stock else None
 
     def is_settled(self, anchor: Node) -> bool:
         return self._is_stock and self._is_marked and anchor.kind == _STOCK
@@ -81,6 +79,9 @@ class OpenVinoDraft:
         source = OpenVinoSubject.of(before)
         fused = OpenVinoSubject.of(model, self._device, like=before)
         return Evidence(source, fused, excerpts, ["fast"] * on_kernel, notes)
+
+    def site_notes(self, anchor: Node) -> list[str]:
+        return []
 
     def still_holds(self, node: Node) -> bool:
         return node.name in self._kept

@@ -25,7 +25,7 @@ class Names:
 
 
 class Builder:
-    """`build("Add", a, b)` makes a node, passes it to `place`, and returns its output."""
+    """`build("Add", a, b)` makes a node, passes it to `place`, and returns its first output."""
 
     def __init__(self, opset: int, names: Names, place: Callable[[ir.Node], None]) -> None:
         self.opset, self._names, self._place = opset, names, place
@@ -37,11 +37,13 @@ class Builder:
         *inputs: ir.Value | None,
         domain: str = "",
         label: str | None = None,
+        outputs: int = 1,
         **attributes: Any,
     ) -> ir.Value:
         name = self._names.fresh(label or op)
-        node = ir.node(op, inputs, attributes, domain=domain, name=name)
-        node.outputs[0].name = name
+        node = ir.node(op, inputs, attributes, domain=domain, name=name, num_outputs=outputs)
+        for index, output in enumerate(node.outputs):
+            output.name = self._names.fresh("unused") if index else name
         self._place(node)
         return node.outputs[0]
 
@@ -57,8 +59,9 @@ class Builder:
     def cast(self, x: ir.Value, dtype: DType) -> ir.Value:
         return self("Cast", x, to=int(ir.DataType.from_numpy(dtype)))
 
-    def with_axes(self, op: str, x: ir.Value, axes: Sequence[int], since: int = 13) -> ir.Value:
-        """An op whose axes were an attribute before opset `since`."""
+    def with_axes(self, op: str, x: ir.Value, axes: Sequence[int]) -> ir.Value:
+        """An op whose axes were once an attribute."""
+        since = 18 if op == "ReduceMax" else 13
         return self(op, x, self.constant(axes)) if self.opset >= since else self(op, x, axes=axes)
 
     def pick(self, x: ir.Value, indices: int | Sequence[int]) -> ir.Value:

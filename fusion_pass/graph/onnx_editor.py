@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import onnx_ir as ir
 
@@ -13,22 +13,34 @@ from fusion_pass.graph.sizes import sources, symbol_of
 from fusion_pass.graph.view import DATA_INPUTS, Graph, Node, Value
 from fusion_pass.graph.writer import Writer
 
+PREFIX = "fusion_pass/"  # of the nodes and tensors that we add
+
 
 def all_graphs(model: ir.Model) -> Iterator[ir.Graph]:
     yield model.graph
     yield from model.graph.subgraphs()
 
 
+def fresh_names(model: ir.Model) -> Names:
+    taken = [node.name for node in model.graph.all_nodes()]
+    for graph in all_graphs(model):
+        outputs = (value for node in graph for value in node.outputs)
+        taken += [v.name for v in (*graph.inputs, *graph.initializers.values(), *outputs)]
+    return Names(taken, prefix=PREFIX)
+
+
+def raise_ir_version(model: ir.Model, least: int) -> None:
+    if model.ir_version < 4:  # its weights would turn into inputs that a caller may override
+        for value in [value for value in model.graph.inputs if value.is_initializer()]:
+            model.graph.inputs.remove(value)
+    model.ir_version = max(model.ir_version, least)
+
+
 class Editor:
     """New nodes sit beside the old ones, so that the two can be compared, until `commit`."""
 
     def __init__(self, model: ir.Model, view: Graph) -> None:
-        self.model, self._view = model, view
-        taken = [node.name for node in model.graph.all_nodes()]
-        for graph in all_graphs(model):
-            outputs = (value for node in graph for value in node.outputs)
-            taken += [v.name for v in (*graph.inputs, *graph.initializers.values(), *outputs)]
-        self._names = Names(taken, prefix="fusion_pass/")
+        self.model, self._view, self._names = model, view, fresh_names(model)
         self._writers: dict[Graph, Writer[ir.Value]] = {}
         self._builders: dict[ir.Graph, Builder] = {}
         self._swaps: list[tuple[ir.Value, ir.Value]] = []
@@ -56,11 +68,15 @@ class Editor:
         self._swaps.append((old.handle, value))
         return value
 
-    def commit(self) -> None:
+    def commit(self, keep: Collection[ir.Value] = ()) -> None:
         self._swap()
         self._detach_shapes()
         self._swap()
-        live = live_nodes(self.model.graph)
+        self.remove_dead(keep)
+
+    def remove_dead(self, keep: Collection[ir.Value] = ()) -> None:
+        """Removes the nodes and weights that neither the outputs nor `keep` need."""
+        live = live_nodes(self.model.graph, keep)
         graphs = list(all_graphs(self.model))
         dead = [(graph, [node for node in graph if node not in live]) for graph in graphs]
         for _, nodes in dead:
@@ -106,6 +122,17 @@ class Editor:
                     self._swaps.append(
                         (output.handle, writer.build("Identity", writer.sizes(sizes)))
                     )
+
+
+def state_sizes(value: ir.Value, recipe: Recipe) -> None:
+    """Adds the fixed sizes to what the model says of a tensor inside it."""
+    if value.producer() is None or value.is_graph_output():
+        return
+    before = value.shape
+    _describe(value, recipe)
+    if before is not None and len(before) == len(recipe.shape):
+        pairs = zip(recipe.shape, before, strict=True)
+        value.shape = ir.Shape([new if isinstance(new, int) else old for new, old in pairs])
 
 
 def _describe(value: ir.Value, recipe: Recipe) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from functools import cache
 from typing import Any, cast
 
@@ -37,10 +38,12 @@ def subgraphs(node: ir.Node) -> list[ir.Graph]:
     return found
 
 
-def live_nodes(graph: ir.Graph, *, data_only: bool = False) -> set[ir.Node]:
+def live_nodes(
+    graph: ir.Graph, also: Iterable[ir.Value] = (), *, data_only: bool = False
+) -> set[ir.Node]:
     """The nodes, at any depth, that the outputs need; with `data_only`, for more than a shape."""
     live: set[ir.Node] = set()
-    stack = [value.producer() for value in graph.outputs]
+    stack = [value.producer() for value in (*graph.outputs, *also)]
     while stack:
         node = stack.pop()
         if node is None or node in live:

@@ -42,6 +42,13 @@ class Recipe:
                 stack += [part for part in dict.fromkeys(recipe.inputs) if part not in seen]
                 seen.update(recipe.inputs)
 
+    def using(self, old: Recipe, new: Recipe) -> Recipe:
+        """With one part replaced by another of the same type and shape."""
+        if self is old:
+            return new
+        inputs = [part.using(old, new) for part in self.inputs]
+        return make(self.op, inputs, self.detail, self.dtype, self.shape)
+
     def values(self) -> list[Value]:
         """The graph's tensors that it reads."""
         return [part.detail for part in self.walk() if part.op == "Value"]
@@ -110,6 +117,11 @@ def concat(parts: Sequence[Recipe], axis: int) -> Recipe:
     for part in parts[1:]:
         shape[axis] = shape[axis] + part.shape[axis]
     return make("Concat", parts, axis, parts[0].dtype, tuple(shape))
+
+
+def row_maximum(x: Recipe) -> Recipe:
+    """Over the last of four axes."""
+    return x if x.shape[3] == 1 else make("RowMaximum", [x], None, x.dtype, (*x.shape[:3], 1))
 
 
 def all_true(length: Size, must_equal: Size) -> Recipe:

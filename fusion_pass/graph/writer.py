@@ -76,6 +76,8 @@ class Writer(Generic[T]):
                 return build("Concat", *inputs, axis=detail)
             case "Slice":
                 return self._slice(inputs[0], detail[0], detail[1], recipe.shape[detail[0]])
+            case "RowMaximum":
+                return build.with_axes("ReduceMax", inputs[0], [3])
             case "Cast":
                 return build.cast(inputs[0], recipe.dtype)
         return build(recipe.op, *inputs)

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
 import numpy as np
 import onnx_ir as ir
 
-from fusion_pass.attention import Action, Attention
+from fusion_pass.attention import Action
 from fusion_pass.graph.onnx_builder import Builder
 from fusion_pass.graph.onnx_convert import DOMAIN
-from fusion_pass.graph.onnx_editor import Editor
+from fusion_pass.graph.onnx_editor import Editor, raise_ir_version
 from fusion_pass.graph.onnx_view import standard_opset
-from fusion_pass.graph.recipe import Recipe
-from fusion_pass.graph.view import BOOL, FLOAT32, INT64
+from fusion_pass.graph.view import BOOL, FLOAT32, INT64, Node
 from fusion_pass.lower.native_body import function_for
 from fusion_pass.lower.native_op import OP_TYPE, UNBOUNDED, VERSION, attributes, input_names
+from fusion_pass.lower.target import Lowered
 from fusion_pass.match.site import Site
 
 _NEUTRAL_TERM = [Action.ADD, UNBOUNDED, UNBOUNDED, 0, 0]
@@ -27,63 +29,75 @@ _NEUTRAL_INPUTS = {
 }
 
 
-def takes_named_masks(model: ir.Model) -> bool:
-    return standard_opset(model) >= 9  # the first with Where
+class Native:
+    def __init__(self, model: ir.Model) -> None:
+        self._opset = standard_opset(model)
+        self._is_newer = model.opset_imports.get(DOMAIN, VERSION) != VERSION
+        self.names_masks = self._opset >= 9  # the first with Where
 
+    def obstacle(self, site: Site) -> str | None:
+        attention, opset = site.attention, self._opset
+        if self._is_newer:
+            return "the model was fused by a newer release of fusion-pass"
+        plain = not attention.softcap and not attention.sinks
+        plain &= all(term == type(term)(bias=term.bias) for term in attention.terms)
+        if opset < 7 or (opset < 9 and not plain):
+            return (
+                f"opset {opset} lacks ops that the fused op's body needs; "
+                "export at opset 9 or later"
+            )
+        return None
 
-def obstacle(attention: Attention[Recipe], model: ir.Model) -> str | None:
-    """Why this target cannot take a site, if it cannot."""
-    opset = standard_opset(model)
-    if model.opset_imports.get(DOMAIN, VERSION) != VERSION:
-        return "the model was fused by a newer release of fusion-pass"
-    plain = not attention.softcap and not attention.sinks
-    plain &= all(term == type(term)(bias=term.bias) for term in attention.terms)
-    if opset < 7 or (opset < 9 and not plain):
-        return f"opset {opset} lacks ops that the fused op's body needs; export at opset 9 or later"
-    return None
+    def is_settled(self, anchor: Node) -> bool:
+        """The matcher does not read our op, so no site is."""
+        return False
 
+    def unspecified(self, site: Site) -> None:
+        """The op is exact at no cost."""
 
-def lower(editor: Editor, site: Site) -> ir.Node:
-    """Adds the op beside the nodes that it is to replace."""
-    writer = editor.writer(site.anchor)
-    inputs = [None if x is None else writer.write(x) for x in site.attention.tensors]
-    attention, build = site.attention, editor.builder(site.anchor.handle)
-    if build.opset < 9:  # the body cannot read merged_heads, so the heads are split outside the op
-        for index, operand in enumerate((attention.query, attention.key, attention.value)):
-            if heads := operand.layout.merged_heads:
-                inputs[index] = build("Reshape", inputs[index], build.constant([0, 0, heads, -1]))
-    stored = attributes(attention, site.result.dtype)
-    if build.opset < 9:
-        stored["merged_heads"] = ir.tensor(np.zeros(4, np.int64))
-    output = build(OP_TYPE, *inputs, domain=DOMAIN, **stored)
-    node = output.producer()
-    assert node is not None
-    node.doc_string = site.anchor.name
-    if build.opset < 9 and attention.output.merged_heads:
-        output = build("Reshape", output, build.constant([0, 0, -1]))
-    writer.bind(site.result, output)
-    return node
+    def lower(self, editor: Editor, site: Site) -> Lowered:
+        writer = editor.writer(site.anchor)
+        inputs = [None if x is None else writer.write(x) for x in site.attention.tensors]
+        attention, build = site.attention, editor.builder(site.anchor.handle)
+        stored = attributes(attention, site.result.dtype)
+        # Before opset 9 the body cannot read merged_heads, so the heads are split outside the op.
+        if splits := self._opset < 9:
+            stored["merged_heads"] = ir.tensor(np.zeros(4, np.int64))
+            for index, layout in enumerate(attention.layouts[:3]):
+                if heads := layout.merged_heads:
+                    shape = build.constant([0, 0, heads, -1])
+                    inputs[index] = build("Reshape", inputs[index], shape)
+        output = build(OP_TYPE, *inputs, domain=DOMAIN, **stored)
+        node = output.producer()
+        assert node is not None
+        node.doc_string = site.anchor.name
+        if splits and attention.output.merged_heads:
+            output = build("Reshape", output, build.constant([0, 0, -1]))
+        writer.bind(site.result, output)
+        return Lowered(node)
 
+    def define_ops(self, editor: Editor) -> None:
+        """Gives the model the op's one body, and gives every node the inputs that this reads."""
+        model = editor.model
+        nodes = [x for x in model.graph.all_nodes() if (x.domain, x.op_type) == (DOMAIN, OP_TYPE)]
+        terms = max(node.attributes["fills"].value.size for node in nodes)
+        used = {i for node in nodes for i, value in enumerate(node.inputs) if value is not None}
+        for node in nodes:
+            _pad(node, terms, used, editor.builder(node))
+        function = function_for(nodes, self._opset)
+        model.functions[function.identifier()] = function
+        model.opset_imports[DOMAIN] = VERSION
 
-def is_native(node: ir.Node) -> bool:
-    return (node.domain, node.op_type) == (DOMAIN, OP_TYPE)
+    def complete(self, model: ir.Model) -> None:
+        raise_ir_version(model, 8)  # the first with local functions
 
-
-def define_op(editor: Editor) -> None:
-    """Gives the model the op's one body, and gives every node the inputs that this reads."""
-    model = editor.model
-    nodes = [node for node in model.graph.all_nodes() if is_native(node)]
-    terms = max(node.attributes["fills"].value.size for node in nodes)
-    used = {i for node in nodes for i, value in enumerate(node.inputs) if value is not None}
-    for node in nodes:
-        _pad(node, terms, used, editor.builder(node))
-    function = function_for(nodes, standard_opset(model))
-    model.functions[function.identifier()] = function
-    model.opset_imports[DOMAIN] = VERSION
-    if model.ir_version < 4:  # its weights would turn into inputs that a caller may override
-        for value in [value for value in model.graph.inputs if value.is_initializer()]:
-            model.graph.inputs.remove(value)
-    model.ir_version = max(model.ir_version, 8)  # the first with local functions
+    def precision_notes(self, modes: Collection[str | None]) -> list[str]:
+        if "fp16" not in modes:
+            return []
+        return [
+            "on CPUs, fp16 rounds only the probabilities; the products stay in fp32",
+            "on CUDA, fp16 needs Q, K and V to lie within ±65,504",
+        ]
 
 
 def _pad(node: ir.Node, terms: int, used: set[int], build: Builder) -> None:

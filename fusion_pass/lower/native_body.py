@@ -190,7 +190,7 @@ class _Body:
         weights = build("Softmax", scores, axis=3)
         if build.opset < 9:  # which has no Where, so the source cannot have had a guard either
             return weights
-        top = build.with_axes("ReduceMax", scores, [3], since=18)
+        top = build.with_axes("ReduceMax", scores, [3])
         if (sinks := self._inputs.get("sinks")) is not None:
             # A sink only adds to the denominator.
             total = build.with_axes("ReduceSum", build("Exp", build("Sub", scores, top)), [3])

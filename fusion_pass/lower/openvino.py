@@ -15,13 +15,13 @@ from fusion_pass.graph.ov_types import dimensions
 from fusion_pass.graph.recipe import Recipe
 from fusion_pass.graph.sizes import Size
 from fusion_pass.graph.view import FLOAT32
+from fusion_pass.lower.additive import ABSORBING, LOWEST, cannot_be_added, lower_bound, wants_zeros
 from fusion_pass.lower.ov_pinning import pinned_op
 from fusion_pass.lower.ov_plain import plain_operands, stored, with_four_axes, with_term
 from fusion_pass.match.site import Site
 from fusion_pass.ov_import import Port
 
 _OP = "ScaledDotProductAttention"
-_ABSORBING = -1e30  # adding this to a score gives the same as putting it in the score's place
 _INSTEAD = "the target openvino-gpu can fuse it"
 
 
@@ -29,12 +29,8 @@ def obstacle(attention: Attention[Recipe]) -> str | None:
     """Why this target cannot take a site, if it cannot."""
     if attention.softcap:
         return f"OpenVINO's stock op has no soft cap; {_INSTEAD}"
-    for term in attention.terms:
-        if term.action is not Action.ADD and term.fill > _ABSORBING:
-            what = (
-                "raises low scores to" if term.action is Action.FLOOR else "sets masked scores to"
-            )
-            return f"it {what} {term.fill:g}, and OpenVINO's stock op can only add; {_INSTEAD}"
+    if what := cannot_be_added(attention.terms):
+        return f"{what}, and OpenVINO's stock op can only add; {_INSTEAD}"
     return None
 
 
@@ -57,9 +53,9 @@ def lower(editor: Editor, site: Site) -> None:
         # Unless a mask spans the keys, the CPU plugin goes wrong once it has run on a single key.
         mask = build("Expand", mask, writer.sizes([keys]))
     mask, dead = mask if mask == zero else with_four_axes(build, mask), None
-    if not causal and _may_hide_a_row(attention.terms):
+    if not causal and lower_bound(attention.terms) < LOWEST:
         # The op gives NaN for a row of -inf, which then spreads to the real tokens.
-        lowest = build.constant(np.finfo(FLOAT32).min, FLOAT32)
+        lowest = build.constant(LOWEST, FLOAT32)
         # A ReduceMax would not do: on the CPU it never gives less than the lowest finite number.
         dead = build.with_axes("ReduceLogicalAnd", build("Less", mask, lowest), [3])
         mask = build("Where", dead, zero, mask)
@@ -79,9 +75,7 @@ def lower(editor: Editor, site: Site) -> None:
 def _finished(build: Builder, site: Site, output: Port, dead: Port | None) -> Port:
     """With zeros where the source has them, and in the source's type and layout."""
     attention = site.attention
-    # Zeroing takes a pass over the output. It is not worth that merely in case a bias holds -inf,
-    # when the source would then give NaN; such a row attends to every key instead.
-    zeroes = site.safe or any(term.fill == -np.inf for term in attention.terms)
+    zeroes = wants_zeros(attention.terms, safe=site.safe)  # if not, the row attends to every key
     blanks = [dead] if dead is not None and zeroes else []
     if attention.nan_guard:
         blanks.append(build("IsNaN", output))
@@ -115,19 +109,6 @@ def _lengths(site: Site) -> tuple[Size, ...]:
 def _is_plainly_causal(terms: Sequence[Term[Port]]) -> bool:
     """The op's own flag makes it ignore its mask. It counts from the top left, unless the keys come
     from a variable, so it is only for square scores."""
-    if len(terms) != 1 or terms[0].fill > _ABSORBING or terms[0].action is Action.FLOOR:
+    if len(terms) != 1 or terms[0].fill > ABSORBING or terms[0].action is Action.FLOOR:
         return False
     return terms[0] == Term(right=0, action=terms[0].action, fill=terms[0].fill)
-
-
-def _may_hide_a_row(terms: Sequence[Term[Port]]) -> bool:
-    """Whether the mask can be -inf anywhere."""
-    least = 0.0
-    for term in terms:
-        if term.action is Action.FLOOR:
-            least = max(least, term.fill)
-        elif term.bias is not None or term.slopes is not None:
-            least = -np.inf
-        else:
-            least = min(least, term.fill if term.action is Action.REPLACE else least + term.fill)
-    return bool(least < np.finfo(FLOAT32).min.item())

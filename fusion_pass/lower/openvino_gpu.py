@@ -2,16 +2,9 @@
 
 from __future__ import annotations
 
-from fusion_pass.attention import Attention
 from fusion_pass.graph.ov_editor import Editor
-from fusion_pass.graph.recipe import Recipe
 from fusion_pass.lower.ov_op import FusionPassSDPA
 from fusion_pass.match.site import Site
-
-
-def obstacle(attention: Attention[Recipe]) -> str | None:
-    """The op expresses all that the matcher finds."""
-    return None
 
 
 def lower(editor: Editor, site: Site) -> None:

@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from fusion_pass.graph import recipe
+from fusion_pass.graph.expressions import FALSE, KEY, QUERY, TRUE, Algebra, varies
 from fusion_pass.graph.recipe import Recipe
 from fusion_pass.graph.sizes import Size
 from fusion_pass.graph.view import BOOL, INT64
-from fusion_pass.match.expressions import FALSE, KEY, QUERY, TRUE, Algebra, varies
 
 _EXACT = 2**24  # a float32 holds every position up to here
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from fusion_pass.graph import recipe
 from fusion_pass.graph.elementwise import COMPARISONS, ELEMENTWISE
+from fusion_pass.graph.expressions import KEY, QUERY, Algebra, equals, is_quadratic
 from fusion_pass.graph.recipe import Recipe
 from fusion_pass.graph.shape_rules import permutation
 from fusion_pass.graph.sizes import Shape, Size, product
@@ -30,7 +31,6 @@ from fusion_pass.graph.view import (
     normal_axis,
 )
 from fusion_pass.match.axes import RESHAPES, Axes, Axis, Piece, arrange, is_plain, regroup, span
-from fusion_pass.match.expressions import KEY, QUERY, Algebra, equals, is_quadratic
 from fusion_pass.match.linear import Linear, compare, edge, linear
 from fusion_pass.match.stored_masks import stored_band, stored_range, without_repeats
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from fusion_pass.attention import Action
 from fusion_pass.graph import recipe
+from fusion_pass.graph.expressions import KEY, TRUE, equals, two_valued, varies
 from fusion_pass.graph.recipe import Recipe
 from fusion_pass.graph.shape_rules import permutation
 from fusion_pass.graph.sizes import Size, product
@@ -18,7 +19,6 @@ from fusion_pass.graph.slicing import cuts
 from fusion_pass.graph.view import FLOAT32, DType, Node, Value, is_float, normal_axis
 from fusion_pass.match.axes import RESHAPES, Axes, fit, flatten, is_plain, permute, regroup, span
 from fusion_pass.match.chain import Step
-from fusion_pass.match.expressions import KEY, TRUE, equals, two_valued, varies
 from fusion_pass.match.guards import dead_row_test
 from fusion_pass.match.masks import MaskReader
 from fusion_pass.match.site import Refusal, require_private

@@ -25,6 +25,7 @@ class Site:
     early_scale: float = 1.0  # the part of the scale that the source applies before QKᵀ
     notes: tuple[str, ...] = ()
     safe: bool = True  # a row of -inf gives zeros in the source too, rather than NaN
+    has_wide_scores: bool = False  # the source computes QKᵀ in float32
 
 
 @dataclass(frozen=True)

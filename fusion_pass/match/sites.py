@@ -4,15 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from fusion_pass.attention import Attention
-from fusion_pass.graph.recipe import Recipe
 from fusion_pass.graph.view import Graph, Unknown, Value
 from fusion_pass.match.scope import Scope
 from fusion_pass.match.site import Miss, Refusal, Site
 from fusion_pass.match.softmax_site import match_softmax
 from fusion_pass.match.stock import STOCK_OPS, match_stock
 
-Obstacle = Callable[[Attention[Recipe]], str | None]  # why a target cannot take an attention
+Obstacle = Callable[[Site], str | None]  # why a target cannot take a site
 
 
 def find_sites(
@@ -30,7 +28,7 @@ def find_sites(
         scope = scopes[node.graph]
         try:
             site = (match_softmax if node.op == "Softmax" else match_stock)(node, scope)
-            if reason := obstacle(site.attention):
+            if reason := obstacle(site):
                 raise Refusal(reason)
         except (Refusal, Unknown) as error:
             found.append(Miss(node, str(error) or "its shapes cannot be worked out"))

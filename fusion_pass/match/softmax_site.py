@@ -9,12 +9,12 @@ import numpy as np
 from fusion_pass.attention import MAX_TERMS, Action, Attention, Operand, Term
 from fusion_pass.graph import recipe
 from fusion_pass.graph.contraction import Contraction, contraction
+from fusion_pass.graph.expressions import BATCH, QUERY, equals, is_quadratic
 from fusion_pass.graph.recipe import Recipe
 from fusion_pass.graph.sizes import Shape, Size
 from fusion_pass.graph.view import FLOAT32, HALVES, DType, Graph, Node, Unknown, Value
 from fusion_pass.match.axes import Axes, Axis, Piece, fit, flatten, is_plain, span
 from fusion_pass.match.chain import Step, path_to_product, paths_from_product
-from fusion_pass.match.expressions import BATCH, QUERY, equals, is_quadratic
 from fusion_pass.match.layouts import Access, agreeing, origins, way_to_write, ways_to_read
 from fusion_pass.match.roles import Roles, axes_of, readings
 from fusion_pass.match.scope import Scope
@@ -122,7 +122,8 @@ def _match(core: _Core, roles: Roles, scope: Scope) -> tuple[tuple[int, ...], Si
     replacements = ((out.stop.value, replacement),)
     early_scale = q.stop.scale * k.stop.scale
     site = Site(core.softmax, attention, out.operand.tensor, replacements, core.second, early_scale)
-    site = replace(site, safe=scores.safe or scores.nan_guard or scores.sinks is not None)
+    safe = scores.safe or scores.nan_guard or scores.sinks is not None
+    site = replace(site, safe=safe, has_wide_scores=core.first.output.dtype == FLOAT32)
     return (-dense, *map(sum, zip(*merits, strict=True))), site
 
 

@@ -9,12 +9,12 @@ import numpy as np
 
 from fusion_pass.attention import Attention, Layout, Operand, Term
 from fusion_pass.graph import recipe
+from fusion_pass.graph.expressions import KEY, QUERY
 from fusion_pass.graph.recipe import Recipe
 from fusion_pass.graph.shape_rules import split_heads
 from fusion_pass.graph.sizes import Shape, Size
 from fusion_pass.graph.view import BOOL, FLOAT32, INT64, Node, Value
 from fusion_pass.match.axes import Axes, Piece, arrange
-from fusion_pass.match.expressions import KEY, QUERY
 from fusion_pass.match.layouts import Access, Stop, agreeing, way_to_write, ways_to_read
 from fusion_pass.match.masks import MaskReader
 from fusion_pass.match.scope import Scope

@@ -15,10 +15,7 @@ import numpy as np
 from fusion_pass.attention import Action, Term
 from fusion_pass.graph import recipe
 from fusion_pass.graph.elementwise import ELEMENTWISE
-from fusion_pass.graph.recipe import Recipe
-from fusion_pass.graph.sizes import Size
-from fusion_pass.graph.view import FLOAT32, HALVES
-from fusion_pass.match.expressions import (
+from fusion_pass.graph.expressions import (
     FALSE,
     KEY,
     QUERY,
@@ -28,6 +25,9 @@ from fusion_pass.match.expressions import (
     two_valued,
     varies,
 )
+from fusion_pass.graph.recipe import Recipe
+from fusion_pass.graph.sizes import Size
+from fusion_pass.graph.view import FLOAT32, HALVES
 from fusion_pass.match.linear import Linear, bound_of, linear
 from fusion_pass.match.masks import MaskReader
 

@@ -41,6 +41,13 @@ def onnxruntime() -> Any:
     return onnxruntime
 
 
+def installed_release() -> tuple[int, ...] | None:
+    try:
+        return tuple(map(int, re.findall(r"\d+", onnxruntime().__version__)[:3]))
+    except MissingRuntimeError:
+        return None
+
+
 def ort_session(
     model: ModelSource, providers: Sequence[Any] | None = None, *, options: Any = None
 ) -> Any:

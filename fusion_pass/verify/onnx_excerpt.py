@@ -2,48 +2,62 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import onnx
 import onnx_ir as ir
 from onnx import helper
 
 from fusion_pass.graph.onnx_convert import DOMAIN
+from fusion_pass.graph.onnx_editor import Editor
 from fusion_pass.graph.onnx_load import external_tensors, inline
 from fusion_pass.graph.view import Graph, Value
 from fusion_pass.match.site import Site
 from fusion_pass.verify.excerpt import Border, Borders, Excerpt, output_name
 from fusion_pass.verify.onnx_subject import OnnxSubject
+from fusion_pass.verify.variants import Blank
 
 
 class OnnxExcerpts:
-    def __init__(self, model: ir.Model, view: Graph, *, library: bool) -> None:
-        self._model, self._borders, self._library = model, Borders(view), library
+    def __init__(
+        self,
+        editor: Editor,
+        view: Graph,
+        blanks: Mapping[str, Blank],
+        complete: Callable[[ir.Model], None],
+        *,
+        library: bool,
+    ) -> None:
+        """`complete` is the target's, and `blanks` goes by the names of the sites' outputs."""
+        self._editor, self._model, self._borders = editor, editor.model, Borders(view)
+        self._blanks, self._complete, self._library = blanks, complete, library
 
     def cut(self, site: Site, op: ir.Node, replacements: Sequence[ir.Value]) -> Excerpt:
-        border = self._borders.of(site)
+        border, writer = self._borders.of(site), self._editor.writer(site.anchor)
+        old, new = [value.handle for value, _ in site.replacements], list(replacements)
+        if blank := self._blanks.get(site.replacements[0][0].name):
+            old[0], new[0] = (writer.build("Where", *blank, x[0]) for x in (old, new))
+        new += [writer.write(x.tensor) for x in (site.attention.query, site.attention.key)]
         inputs: dict[Value, None] = {}
-        source = self._extract([old.handle for old, _ in site.replacements], border, inputs)
+        source = self._extract(old, border, inputs)
         shared = len(inputs)
-        fused = self._extract([*replacements, *op.inputs[:2]], border, inputs)
+        fused = self._extract(new, border, inputs)
         for proto in (source, fused):
             for value in inputs:
                 element = helper.np_dtype_to_tensor_dtype(value.dtype) if value.dtype else 0
                 proto.graph.input.append(helper.make_tensor_value_info(value.name, element, None))
-        function = self._model.functions[op.op_identifier()]
-        fused.functions.append(ir.serde.serialize_function(function))
+        if function := self._model.functions.get(op.op_identifier()):
+            fused.functions.append(ir.serde.serialize_function(function))
+        self._complete(model := ir.from_proto(fused))
+        fused = ir.to_proto(model)
         subjects = OnnxSubject(source, library=False), OnnxSubject(fused, self._library)
         needs_more = len(inputs) > shared
         return Excerpt(site, list(inputs), border.operands, *subjects, op.name or "", needs_more)
 
     def _extract(
-        self,
-        outputs: Iterable[ir.Value | None],
-        border: Border,
-        inputs: dict[Value, None],
+        self, results: Sequence[ir.Value], border: Border, inputs: dict[Value, None]
     ) -> onnx.ModelProto:
         graph = onnx.GraphProto(name="site")
-        results = [value for value in outputs if value is not None]
         seen: set[ir.Value | ir.Node] = set()
         stack: list[ir.Value | ir.Node] = list(results)
         while stack:
@@ -73,7 +87,8 @@ class OnnxExcerpts:
             )
             graph.output.add(name=output_name(index))
         opsets = [helper.make_opsetid(*item) for item in self._model.opset_imports.items()]
-        model = helper.make_model(graph, opset_imports=opsets, ir_version=self._model.ir_version)
+        version = max(self._model.ir_version, 4)  # before which weights had to be inputs
+        model = helper.make_model(graph, opset_imports=opsets, ir_version=version)
         for tensor in list(external_tensors(model)):
             inline(tensor)
         return model

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
@@ -11,6 +11,7 @@ import onnx_ir as ir
 from onnx import TensorProto, helper, numpy_helper
 
 from fusion_pass.graph.onnx_convert import to_ir, to_proto
+from fusion_pass.graph.onnx_editor import PREFIX
 from fusion_pass.graph.onnx_load import all_nodes, all_tensors, copy, graphs, inline
 from fusion_pass.graph.onnx_view import read_view, standard_opset, tensor_type
 from fusion_pass.graph.view import HALVES, Array, Value, is_float
@@ -95,6 +96,25 @@ def nudged(proto: onnx.ModelProto, values: Iterable[Value]) -> onnx.ModelProto:
     return proto
 
 
+class Blank(NamedTuple):
+    """The first two inputs of a Where, both in the model."""
+
+    where: ir.Value
+    zero: ir.Value
+
+
+def blanked(proto: onnx.ModelProto, blanks: Mapping[str, Blank]) -> onnx.ModelProto:
+    """With some elements of the named tensors set to zero."""
+    proto = copy(proto)
+    for graph, _ in reversed(list(graphs(proto.graph))):
+        for node in list(graph.node):
+            if node.output and (blank := blanks.get(name := node.output[0])):
+                node.output[0] = f"{PREFIX}whole/{name}"
+                inputs = [blank.where.name or "", blank.zero.name or "", node.output[0]]
+                graph.node.append(helper.make_node("Where", inputs, [name]))
+    return to_proto(to_ir(proto, "the model"), proto)  # which sorts it
+
+
 def nudged_inputs(
     feed: Feed, values: Iterable[Value], size: float, rng: np.random.Generator
 ) -> Feed:
@@ -108,14 +128,18 @@ def nudged_inputs(
 def as_specified(proto: onnx.ModelProto) -> onnx.ModelProto:
     """With each Attention node spelled out as the ONNX specification defines it.
 
-    ONNX Runtime's own kernel rejects some valid nodes, and differs on fully masked rows.
+    ONNX Runtime's own kernel rejects some valid nodes, and differs on fully masked rows. Our
+    own nodes must work on that kernel, so they stay.
     """
-    if not any(node.op_type == "Attention" and not node.domain for node in all_nodes(proto)):
+    theirs = (node for node in all_nodes(proto) if not node.name.startswith(PREFIX))
+    if not any(node.op_type == "Attention" and not node.domain for node in theirs):
         return proto
     model = to_ir(proto, "the model")
     opset = standard_opset(model)
     for index, node in enumerate(read_view(model).all_nodes()):
         if node.op != "Attention" or opset < 23 or any(v.dtype is None for v in node.operands):
+            continue
+        if node.name.startswith(PREFIX):
             continue
         types = [tensor_type(value, node.graph, {}).SerializeToString() for value in node.inputs]
         schema: Any = onnx.defs.get_schema("Attention", opset)

@@ -1,0 +1,86 @@
+"""What the targets `onnx` and `ort` share: each site becomes one node of a stock op."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import onnx_ir as ir
+
+from fusion_pass.graph.onnx_editor import Editor, state_sizes
+from fusion_pass.graph.onnx_view import standard_opset
+from fusion_pass.graph.recipe import Recipe
+from fusion_pass.lower.additive import cannot_be_added
+from fusion_pass.lower.stock_call import StockCall
+from fusion_pass.lower.target import Lowered
+from fusion_pass.match.site import Site
+
+INSTEAD = "the target native can fuse it"
+
+
+@dataclass(frozen=True)
+class StockNode:
+    op: str
+    inputs: Sequence[Recipe | None]
+    attributes: Mapping[str, Any]
+    output: str  # its spelling
+    output_count: int = 1
+    notes: list[str] = field(default_factory=list)
+
+
+class StockTarget(ABC):
+    names_masks = True
+    domain: str
+
+    def __init__(self, model: ir.Model, *, loose: bool) -> None:
+        """With `loose`, the outputs at padded positions are unspecified."""
+        self._opset, self._loose = standard_opset(model), loose
+
+    @abstractmethod
+    def keeps_halves(self, site: Site) -> bool:
+        """Whether 16-bit tensors may reach the op as they are."""
+
+    @abstractmethod
+    def cannot_take(self, call: StockCall) -> str | None: ...
+
+    @abstractmethod
+    def node(self, call: StockCall) -> StockNode: ...
+
+    def obstacle(self, site: Site) -> str | None:
+        if self._opset < 9:
+            return f"opset {self._opset} lacks ops that the mask needs; export at opset 9 or later"
+        call = self._call(site)
+        if what := cannot_be_added(call.attention.terms):
+            return f"{what}, and the stock op can only add; {INSTEAD}"
+        return self.cannot_take(call)
+
+    def unspecified(self, site: Site) -> Recipe | None:
+        return self._call(site).unspecified() if self._loose else None
+
+    def lower(self, editor: Editor, site: Site) -> Lowered:
+        call, writer = self._call(site), editor.writer(site.anchor)
+        node = self.node(call)
+        inputs = [None if x is None else writer.write(x) for x in node.inputs]
+        for value, operand in zip(inputs[:3], node.inputs, strict=False):
+            if value and operand:
+                state_sizes(value, operand)
+        while inputs[-1] is None:
+            inputs.pop()
+        output = editor.builder(site.anchor.handle)(
+            node.op, *inputs, domain=self.domain, outputs=node.output_count, **node.attributes
+        )
+        writer.bind(call.raw_output(node.output), output)
+        writer.bind(site.result, writer.write(call.output(node.output)))
+        op = output.producer()
+        assert op is not None
+        op.doc_string = site.anchor.name
+        return Lowered(op, node.notes)
+
+    def define_ops(self, editor: Editor) -> None:
+        if self.domain:
+            editor.model.opset_imports.setdefault(self.domain, 1)
+
+    def _call(self, site: Site) -> StockCall:
+        return StockCall(site, halves=self.keeps_halves(site), loose=self._loose)
