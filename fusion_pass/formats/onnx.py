@@ -74,17 +74,18 @@ class OnnxDraft:
         library, notes = self._library()
         cutter = OnnxExcerpts(editor, self.view, marks, target.complete, library=library)
         excerpts = [cutter.cut(*item) for item in lowered]
-        self._commit(editor, [value for blank in marks.values() for value in blank])
+        self._commit(editor)
         after = self._proto
         if marks:
             after = self._subject_proto(marks)
+            editor.kept.clear()
             editor.remove_dead()
             self._proto = to_proto(model, self._proto)
         source, fused = (OnnxSubject(proto, library) for proto in (before, after))
         return Evidence(source, fused, excerpts, faster_modes() if library else [], notes)
 
-    def _commit(self, editor: Editor, keep: Collection[ir.Value] = ()) -> None:
-        editor.commit(keep)
+    def _commit(self, editor: Editor) -> None:
+        editor.commit()
         self._target.complete(self._model)
         self._proto = to_proto(self._model, self._proto)
 
@@ -97,6 +98,7 @@ class OnnxDraft:
                 writer = editor.writer(site.anchor)
                 where = writer.build("IsNaN", writer.write(new.using(site.result, mark)))
                 marks[old.name] = Blank(where, writer.build.constant(0, new.dtype))
+                editor.kept += marks[old.name]
         return marks
 
     def _subject_proto(self, marks: Mapping[str, Blank]) -> onnx.ModelProto:

@@ -12,6 +12,7 @@ from itertools import zip_longest
 
 import numpy as np
 
+from fusion_pass.graph import fused_shape_rules  # noqa: F401, as it adds to RULES
 from fusion_pass.graph.facts import Facts
 from fusion_pass.graph.shape_rules import RULES, Inferred, small
 from fusion_pass.graph.sizes import Size, sources, symbols_in, terms_of

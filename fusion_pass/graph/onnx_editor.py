@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 
 import onnx_ir as ir
 
@@ -41,6 +41,7 @@ class Editor:
 
     def __init__(self, model: ir.Model, view: Graph) -> None:
         self.model, self._view, self._names = model, view, fresh_names(model)
+        self.kept: list[ir.Value] = []  # these stay, though no output needs them
         self._writers: dict[Graph, Writer[ir.Value]] = {}
         self._builders: dict[ir.Graph, Builder] = {}
         self._swaps: list[tuple[ir.Value, ir.Value]] = []
@@ -68,15 +69,14 @@ class Editor:
         self._swaps.append((old.handle, value))
         return value
 
-    def commit(self, keep: Collection[ir.Value] = ()) -> None:
+    def commit(self) -> None:
         self._swap()
         self._detach_shapes()
         self._swap()
-        self.remove_dead(keep)
+        self.remove_dead()
 
-    def remove_dead(self, keep: Collection[ir.Value] = ()) -> None:
-        """Removes the nodes and weights that neither the outputs nor `keep` need."""
-        live = live_nodes(self.model.graph, keep)
+    def remove_dead(self) -> None:
+        live = live_nodes(self.model.graph, self.kept)
         graphs = list(all_graphs(self.model))
         dead = [(graph, [node for node in graph if node not in live]) for graph in graphs]
         for _, nodes in dead:

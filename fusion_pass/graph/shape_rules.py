@@ -49,7 +49,7 @@ def infers(*ops: str) -> Callable[[Rule], Rule]:
     return register
 
 
-def _shape(node: Node, index: int = 0) -> Shape:
+def shape_of(node: Node, index: int = 0) -> Shape:
     return node.graph.shape(node[index])
 
 
@@ -124,7 +124,7 @@ def _on_sizes(facts: Facts, op: str, a: Size, b: Size = 0, c: Size = 0) -> Size:
 
 @infers("Identity")
 def identity(node: Node) -> Inferred:
-    return _reshaped(node, _shape(node))
+    return _reshaped(node, shape_of(node))
 
 
 @infers("CastLike")
@@ -140,22 +140,14 @@ def cast_like(node: Node) -> Inferred:
 @infers(
     *("Clip", "Cos", "CumSum", "Erf", "Gelu", "LayerNormalization", "RMSNormalization", "Relu"),
     *("ScatterND", "Sigmoid", "SimplifiedLayerNormalization", "Sin", "Softmax", "Tanh", "Trilu"),
-    *(f"com.microsoft.{op}" for op in ("BiasGelu", "FastGelu", "Gelu", "QuickGelu")),
-    *(f"com.microsoft.{op}" for op in ("GroupNorm", "RotaryEmbedding")),
 )
 def same_shape(node: Node) -> Inferred:
     return Inferred(node[0].dtype, node[0].shape)
 
 
-@infers("com.microsoft.SkipLayerNormalization", "com.microsoft.SkipSimplifiedLayerNormalization")
-def skip_normalization(node: Node) -> list[Inferred]:
-    like_input, statistic = Inferred(node[0].dtype, node[0].shape), Inferred(None, None)
-    return [like_input, statistic, statistic, like_input]
-
-
 @infers("Shape")
-def shape_of(node: Node) -> Inferred:
-    sizes = _shape(node)[node.attributes.get("start") : node.attributes.get("end")]
+def shape_op(node: Node) -> Inferred:
+    sizes = shape_of(node)[node.attributes.get("start") : node.attributes.get("end")]
     return Inferred(INT64, [len(sizes)], lambda: np.array(sizes, object))
 
 
@@ -201,14 +193,14 @@ def non_zero(node: Node) -> Inferred:
     filled = node[0].producer
     if not filled or filled.op != "ConstantOfShape" or not filled.attributes["value"].all():
         raise Unknown
-    (count,) = _shape(node)
+    (count,) = shape_of(node)
     return Inferred(INT64, [1, count])
 
 
 @infers("Reshape")
 def reshape(node: Node) -> Inferred:
     facts, wanted = node.graph.facts, node.graph.elements(node[1])
-    before = None if node[0].shape is None else _shape(node)
+    before = None if node[0].shape is None else shape_of(node)
     sizes: list[Size | None] = []
     for axis, size in enumerate(wanted):
         if size == 0 and not node.attributes.get("allowzero"):
@@ -226,13 +218,13 @@ def reshape(node: Node) -> Inferred:
 
 @infers("Flatten")
 def flatten(node: Node) -> Inferred:
-    shape, axis = _shape(node), node.attributes.get("axis", 1)
+    shape, axis = shape_of(node), node.attributes.get("axis", 1)
     return _reshaped(node, [product(shape[:axis]), product(shape[axis:])])
 
 
 @infers("Unsqueeze")
 def unsqueeze(node: Node) -> Inferred:
-    shape, axes = list(_shape(node)), node.integers("axes", 1) or ()
+    shape, axes = list(shape_of(node)), node.integers("axes", 1) or ()
     for axis in sorted(normal_axis(axis, len(shape) + len(axes)) for axis in axes):
         shape.insert(axis, 1)
     return _reshaped(node, shape)
@@ -240,7 +232,7 @@ def unsqueeze(node: Node) -> Inferred:
 
 @infers("Squeeze")
 def squeeze(node: Node) -> Inferred:
-    shape, axes = _shape(node), node.integers("axes", 1)
+    shape, axes = shape_of(node), node.integers("axes", 1)
     if not axes:
         return _reshaped(node, [size for size in shape if static(size) != 1])
     dropped = {normal_axis(axis, len(shape)) for axis in axes}
@@ -250,12 +242,12 @@ def squeeze(node: Node) -> Inferred:
 
 
 def permutation(node: Node) -> tuple[int, ...]:
-    return tuple(node.integers("perm", 1) or reversed(range(len(_shape(node)))))
+    return tuple(node.integers("perm", 1) or reversed(range(len(shape_of(node)))))
 
 
 @infers("Transpose")
 def transpose(node: Node) -> Inferred:
-    shape, order = _shape(node), permutation(node)
+    shape, order = shape_of(node), permutation(node)
     if sorted(order) != list(range(len(shape))):
         raise Unknown
     return Inferred(
@@ -266,7 +258,7 @@ def transpose(node: Node) -> Inferred:
 @infers("Expand")
 def expand(node: Node) -> Inferred:
     wanted = tuple(_natural(node, node.graph.elements(node[1])))
-    shape = _broadcast(node.graph.facts, [_shape(node), wanted])
+    shape = _broadcast(node.graph.facts, [shape_of(node), wanted])
     shape = wanted if node.attributes.get("exact") else shape  # OpenVINO's one-way broadcast
     return Inferred(
         node[0].dtype, shape, lambda: np.broadcast_to(_content(node), tuple(map(static, shape)))
@@ -276,7 +268,7 @@ def expand(node: Node) -> Inferred:
 @infers("Tile")
 def tile(node: Node) -> Inferred:
     repeats = _natural(node, node.graph.elements(node[1]))
-    return Inferred(node[0].dtype, [a * b for a, b in zip(_shape(node), repeats, strict=True)])
+    return Inferred(node[0].dtype, [a * b for a, b in zip(shape_of(node), repeats, strict=True)])
 
 
 @infers("Concat")
@@ -301,7 +293,7 @@ def concat(node: Node) -> Inferred:
 
 @infers("Split")
 def split(node: Node) -> list[Inferred]:
-    shape = _shape(node)
+    shape = shape_of(node)
     axis, count = normal_axis(node.attributes.get("axis", 0), len(shape)), len(node.outputs)
     sizes = node.sizes("split", 1)
     if sizes is None:
@@ -322,13 +314,13 @@ def slice_(node: Node) -> Inferred:
             result = result.take(static(cut.start) + cut.step * np.arange(static(cut.length)), axis)
         return result
 
-    shape = [taken[i].length if i in taken else size for i, size in enumerate(_shape(node))]
+    shape = [taken[i].length if i in taken else size for i, size in enumerate(shape_of(node))]
     return Inferred(node[0].dtype, shape, content)
 
 
 @infers("Gather")
 def gather(node: Node) -> Inferred:
-    shape = _shape(node)
+    shape = shape_of(node)
     axis = normal_axis(node.attributes.get("axis", 0), len(shape))
 
     def content() -> Any:
@@ -336,12 +328,12 @@ def gather(node: Node) -> Inferred:
             raise Unknown
         return _content(node).take(node[1].constant, axis)
 
-    return Inferred(node[0].dtype, (*shape[:axis], *_shape(node, 1), *shape[axis + 1 :]), content)
+    return Inferred(node[0].dtype, (*shape[:axis], *shape_of(node, 1), *shape[axis + 1 :]), content)
 
 
 @infers("Pad")
 def pad(node: Node) -> Inferred:
-    shape, pads = _shape(node), node.sizes("pads", 1)
+    shape, pads = shape_of(node), node.sizes("pads", 1)
     if pads is None or node.optional(3):
         raise Unknown
     return Inferred(
@@ -362,27 +354,9 @@ def matrix_product(node: Node) -> Inferred:
     return Inferred(dtype, [sizes[label] for label in found.result])
 
 
-@infers(
-    *(
-        f"com.microsoft.{op}"
-        for op in ("DynamicQuantizeMatMul", "MatMulIntegerToFloat", "MatMulNBits")
-    )
-)
-def quantised_projection(node: Node) -> Inferred:
-    if node.op.endswith("NBits"):
-        return Inferred(node[0].dtype, [*_shape(node)[:-1], node.attributes["N"]])
-    _, columns = _shape(node, 1)
-    return Inferred(node[2].dtype, [*_shape(node)[:-1], columns])
-
-
-@infers("com.microsoft.QuantizeLinear", "com.microsoft.DequantizeLinear")
-def quantiser(node: Node) -> Inferred:
-    return Inferred(node[2 if node.op.endswith(".QuantizeLinear") else 1].dtype, node[0].shape)
-
-
 @infers("Conv")
 def convolution(node: Node) -> Inferred:
-    (batch, channels, *sizes), (filters, depth, *kernel) = _shape(node), _shape(node, 1)
+    (batch, channels, *sizes), (filters, depth, *kernel) = shape_of(node), shape_of(node, 1)
     facts, count, get = node.graph.facts, len(sizes), node.attributes.get
     if get("auto_pad", "NOTSET") != "NOTSET":
         raise Unknown
@@ -393,33 +367,6 @@ def convolution(node: Node) -> Inferred:
         reach = size + pads[i] + pads[i + count] - (kernel[i] - 1) * dilation - 1
         shape.append(facts.quotient(reach + stride, stride, exact=False))
     return Inferred(node[0].dtype, shape)
-
-
-@infers("Attention", "com.microsoft.MultiHeadAttention")
-def stock_attention(node: Node) -> list[Inferred]:
-    query, key, value = (split_heads(node, index) for index in range(3))
-    batch, heads, queries, _ = query
-    output: Shape = (batch, heads, queries, value[3])
-    if len(_shape(node)) == 3:
-        output = (batch, queries, heads * value[3])
-    results = [Inferred(node[0].dtype, output)]
-    for index, (*outer, length, features) in enumerate((key, value)):
-        past = node.optional(index + (4 if node.op == "Attention" else 6))
-        cached = node.graph.shape(past)[2] if past else 0
-        results.append(Inferred(node[index + 1].dtype, (*outer, cached + length, features)))
-    return results
-
-
-def split_heads(node: Node, index: int) -> Shape:
-    """A stock attention node's query, key or value as (batch, heads, sequence, features)."""
-    shape = _shape(node, index)
-    if len(shape) == 4:
-        return shape
-    own = node.attributes.get("kv_num_heads" if index else "q_num_heads")
-    heads = own or node.attributes.get("num_heads", 0)
-    if len(shape) != 3 or heads < 1:
-        raise Unknown("its query, key and value are packed together, or have no head count")
-    return shape[0], heads, shape[1], node.graph.facts.quotient(shape[2], heads, exact=True)
 
 
 def small(shape: Shape | None) -> bool:

@@ -32,7 +32,9 @@ _NEUTRAL_INPUTS = {
 class Native:
     def __init__(self, model: ir.Model) -> None:
         self._opset = standard_opset(model)
-        self._is_newer = model.opset_imports.get(DOMAIN, VERSION) != VERSION
+        # The import alone means nothing: ONNX Runtime saves one for every domain that it has seen.
+        has_op = any(node.domain == DOMAIN for node in model.graph.all_nodes())
+        self._is_newer = has_op and model.opset_imports.get(DOMAIN, VERSION) != VERSION
         self.names_masks = self._opset >= 9  # the first with Where
 
     def obstacle(self, site: Site) -> str | None:

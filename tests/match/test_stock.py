@@ -136,6 +136,37 @@ def test_multi_head_attention_is_fused(extra, attributes):
     assert "MultiHeadAttention" not in op_counts(result.model)
 
 
+@pytest.mark.parametrize(
+    ("extra", "attributes"),
+    [
+        ({}, {}),
+        ({"padding": LEFT}, {"mask_filter_value": MIN}),
+        ({"padding": LEFT * 0}, {"mask_filter_value": MIN, "scale": 0.1}),
+        ({"padding": np.array([2, SQ], np.int32)}, {}),
+        ({"padding": np.array([4, SQ, 1, 2], np.int32)}, {}),
+        ({"padding": (normal(B, SQ, SQ) > 0).astype(np.int32)}, {}),
+        ({"attention_bias": normal(1, H, SQ, SQ)}, {"qkv_hidden_sizes": [40, 40, 16]}),
+        ({"padding": LEFT}, {"unidirectional": 1}),
+        ({"past": normal(2, B, H, 6, D)}, {"unidirectional": 1}),
+    ],
+)
+def test_the_attention_of_onnx_runtimes_optimiser_is_fused(extra, attributes):
+    feed, net = {"x": normal(B, SQ, 24)} | extra, Net()
+    for name, x in feed.items():
+        net.input(name, x.shape, x.dtype)
+    results = net.Attention(
+        *("x", normal(24, 3 * H * D) / 4, normal(3 * H * D)),
+        *(name if name in feed else None for name in ("padding", "past", "attention_bias")),
+        outputs=1 + ("past" in feed),
+        domain="com.microsoft",
+        num_heads=H,
+        **attributes,
+    )
+    model = net.model(*results) if "past" in feed else net.model(results)
+    result = assert_fuses(model, feed, tolerance=1e-3 if "padding" in feed else 2e-5)
+    assert "Attention" not in op_counts(result.model)
+
+
 def test_packed_multi_head_attention_is_left_alone():
     net = Net()
     packed = net.input("qkv", [B, SQ, H, 3, D])
