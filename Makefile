@@ -3,18 +3,38 @@ BIN := .venv/bin
 OPENCL := build/opencl
 PYTEST := PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pytest -n auto
 KERNELS := $(shell find fusion_pass/kernels -name '*.cpp' -o -name '*.h' -o -name '*.cuh')
+OTHER_C := $(shell find fusion_pass/bundle tools -name '*.cpp' -o -name '*.[ch]')
 
-.PHONY: demo test test-f16 opencl lint format bench clean
+.PHONY: demo test test-f16 test-oldest test-install opencl onnxruntime lint format bench clean
 
 demo: .venv/cpu.stamp
 	$(BIN)/fusion-pass demo
 
 # Tests of the OpenCL kernel use the stand-in from `make opencl`, or a real GPU, or are skipped.
+# Those that build a bundle for ONNX Runtime need `make onnxruntime`, or ONNXRUNTIME_ROOT.
 test: .venv/cpu.stamp .venv/dev.stamp
 	[ ! -f $(OPENCL)/pocl.env ] || . $(OPENCL)/pocl.env; $(PYTEST)
 
 test-f16: .venv/cpu.stamp .venv/dev.stamp $(OPENCL)/intel.env
 	. $(OPENCL)/intel.env; $(PYTEST) tests/openvino -m gpu_f16
+
+# The oldest ONNX Runtime that pyproject.toml admits shadows the installed one. TESTS may narrow it.
+test-oldest: .venv/cpu.stamp .venv/dev.stamp build/oldest
+	PYTHONPATH="$(CURDIR)/build/oldest" $(PYTEST) $(TESTS)
+
+test-install: | $(BIN)/python
+	PYTHON=$(PYTHON) tools/check_install
+
+build/oldest: pyproject.toml | $(BIN)/python
+	rm -rf $@
+	$(BIN)/python -m pip install --quiet --no-deps --target $@ \
+	  "onnxruntime==$$(sed -n 's/^cpu = .*>=\([0-9.]*\).*/\1/p' pyproject.toml)"
+
+onnxruntime: build/onnxruntime
+
+build/onnxruntime:
+	micromamba create --quiet --yes --prefix "$(CURDIR)/$@" --channel conda-forge \
+	  'onnxruntime-cpp>=1.23=*cpu'
 
 opencl: $(OPENCL)/pocl.env
 
@@ -28,12 +48,12 @@ lint: .venv/cpu.stamp .venv/dev.stamp
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/clang-format --dry-run --Werror $(KERNELS) tools/bench/*.cpp tools/opencl/*.c
+	$(BIN)/clang-format --dry-run --Werror $(KERNELS) $(OTHER_C)
 
 format: .venv/dev.stamp
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
-	$(BIN)/clang-format -i $(KERNELS) tools/bench/*.cpp tools/opencl/*.c
+	$(BIN)/clang-format -i $(KERNELS) $(OTHER_C)
 
 bench: .venv/cpu.stamp .venv/bench.stamp
 	$(BIN)/python -m tools.bench kernels

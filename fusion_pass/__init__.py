@@ -15,12 +15,14 @@ from fusion_pass.errors import (
     OptionError,
     SaveError,
 )
+from fusion_pass.ir_pass import FuseAttentionPass
 from fusion_pass.report import Report
 from fusion_pass.runtime.library import library_path
 from fusion_pass.runtime.openvino import compile_openvino
 from fusion_pass.runtime.ort import ort_session
 
 __all__ = [
+    "FuseAttentionPass",
     "FusionPassError",
     "MismatchError",
     "MissingRuntimeError",

@@ -34,6 +34,10 @@ def _import() -> Any:
 ov = _import()
 
 
+def release() -> str:
+    return str(ov.get_version()).partition("-")[0]
+
+
 def cause(error: BaseException) -> str:
     """OpenVINO's message, without the C++ files and conditions that it passed through."""
     noise = r"(Exception from|Check '.*?' failed at) \S+:\d+:"

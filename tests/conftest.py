@@ -1,3 +1,6 @@
+import os
+
+import pytest
 from hypothesis import HealthCheck, settings
 
 settings.register_profile(
@@ -8,3 +11,18 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    needs_f16 = item.get_closest_marker("gpu_f16")
+    if not (needs_f16 or item.get_closest_marker("gpu")):
+        return
+    from fusion_pass.runtime.ov_read import core
+
+    required = os.environ.get("FUSION_PASS_REQUIRE_GPU")
+    if not any(name.startswith("GPU") for name in core().available_devices):
+        outcome = pytest.fail if required else pytest.skip
+        outcome("OpenVINO finds no GPU; `make opencl` installs a stand-in that runs on the CPU")
+    if needs_f16 and "FP16" not in core().get_property("GPU", "OPTIMIZATION_CAPABILITIES"):
+        outcome = pytest.fail if required == "f16" else pytest.skip
+        outcome("the OpenCL device has no float16; `make test-f16` installs one that does")

@@ -9,8 +9,6 @@ from __future__ import annotations
 import subprocess
 from pathlib import Path
 
-from huggingface_hub import hf_hub_download
-
 EXPORTS = Path(__file__).parents[1] / "build" / "models"
 _TASKS = {
     "distilbert/distilgpt2": "text-generation-with-past",
@@ -20,13 +18,19 @@ _TASKS = {
 }
 
 
+def _download(repository: str, file: str) -> Path:
+    from huggingface_hub import hf_hub_download
+
+    return Path(hf_hub_download(repository, file))
+
+
 def minilm(file: str = "onnx/model.onnx") -> Path:
-    return Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", file))
+    return _download("Xenova/all-MiniLM-L6-v2", file)
 
 
 def piper() -> Path:
     file = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
-    return Path(hf_hub_download("rhasspy/piper-voices", file))
+    return _download("rhasspy/piper-voices", file)
 
 
 def export(name: str) -> Path:

@@ -5,19 +5,37 @@ import os
 import signal
 import sys
 import warnings
-from importlib.metadata import version as installed_version
 from pathlib import Path
 from typing import Annotated
 
 import typer
-from typer import Argument, Option
+from typer import Option
 
 from fusion_pass import pipeline
 from fusion_pass.api import Result
+from fusion_pass.bundle import make_bundle
+from fusion_pass.cli.parameters import (
+    Device,
+    First,
+    Inputs,
+    Model,
+    Padding,
+    PairDevice,
+    Precision,
+    ReportFile,
+    Second,
+    SitePrecisions,
+    Target,
+    Tolerance,
+    Verify,
+    precision_request,
+)
 from fusion_pass.cli.terminal import is_standard_output, progress_bar, say, short_errors, show
 from fusion_pass.demo import demo_model
+from fusion_pass.doctor import examine, own_release
 from fusion_pass.errors import MissingRuntimeError, OptionError
-from fusion_pass.graph.onnx_save import atomically
+from fusion_pass.formats import ONNX_TARGETS
+from fusion_pass.graph.files import atomically
 from fusion_pass.graph.sources import ModelSource, weights_file
 from fusion_pass.outputs import source_weights
 from fusion_pass.report import Report, render
@@ -33,57 +51,10 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 
-Model = Annotated[
-    Path, Argument(help="An ONNX file, or OpenVINO IR (.xml).", show_default=False, readable=False)
-]
-First = Annotated[Path, Argument(metavar="A", help="The original model.", readable=False)]
-Second = Annotated[Path, Argument(metavar="B", help="The fused model.", readable=False)]
-Inputs = Annotated[
-    Path | None,
-    Option(
-        metavar="X.npz",
-        help="Inputs to use instead of generated ones, as numpy.savez writes them. Each key is an "
-        "input's name, or 0/name, 1/name and so on for several sets.",
-    ),
-]
-Target = Annotated[
-    str | None,
-    Option(
-        metavar="T",
-        help="What to write. `native`, the default for ONNX, is our own op. `onnx` is the "
-        "standard Attention, and `ort` ONNX Runtime's own ops; neither needs our library. "
-        "`openvino`, the default for IR, is OpenVINO's stock op, and `openvino-gpu` ours in IR.",
-    ),
-]
-Padding = Annotated[
-    bool,
-    Option(
-        "--unspecified-padding",
-        help="For `onnx` and `ort`: let the outputs at padded positions be any finite numbers, "
-        "which allows the stock ops' causal and grouped forms.",
-    ),
-]
-Device = Annotated[
-    str | None,
-    Option(metavar="D", help="The OpenVINO device to run the fused model on, such as CPU or GPU."),
-]
-PairDevice = Annotated[
-    str | None,
-    Option(metavar="D", help="CUDA for ONNX Runtime on a GPU, or an OpenVINO device: CPU, GPU."),
-]
-ReportFile = Annotated[
-    Path | None,
-    Option(
-        "--report",
-        metavar="R.json",
-        help="Also write the report as JSON; `-` prints it in place of the table.",
-    ),
-]
-
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        say(f"fusion-pass {installed_version('fusion-pass')}")
+        say(f"fusion-pass {own_release()}")
         raise typer.Exit
 
 
@@ -108,30 +79,12 @@ def fuse(
         str, Option("--output", "-o", metavar="OUT", help="The file to write. It may be MODEL.")
     ],
     target: Target = None,
-    softmax_precision: Annotated[
-        str,
-        Option(
-            metavar="P",
-            help="`fp32`; `fast`, with a cheaper exponential; `bf16` or `fp16`, with 16-bit "
-            "probabilities; or `auto`, the fastest at each site that stays within --tolerance.",
-        ),
-    ] = "fp32",
-    site_precision: Annotated[
-        list[str] | None,
-        Option(
-            metavar="SITE=P",
-            help="The precision for the sites whose names match SITE, which may hold wildcards. "
-            "Repeat it as needed; the last match wins.",
-        ),
-    ] = None,
-    tolerance: Annotated[
-        float, Option(help="How far `auto` may move an output, relative to its largest value.")
-    ] = pipeline.DEFAULT_TOLERANCE,
+    softmax_precision: Precision = "fp32",
+    site_precision: SitePrecisions = None,
+    tolerance: Tolerance = pipeline.DEFAULT_TOLERANCE,
     inputs: Inputs = None,
     report: ReportFile = None,
-    verify: Annotated[
-        bool, Option(help="Check each site, and the whole model, against the source.")
-    ] = True,
+    verify: Verify = True,
     device: Device = None,
     unspecified_padding: Padding = False,
 ) -> None:
@@ -143,7 +96,7 @@ def fuse(
     """
     with short_errors():
         _protect(report, model, output, inputs)
-        precisions = _precisions(softmax_precision, site_precision or [])
+        precisions = precision_request(softmax_precision, site_precision)
         options = pipeline.Options(
             target, precisions, inputs, verify, tolerance, device, unspecified_padding
         )
@@ -151,7 +104,7 @@ def fuse(
             result = Result(*pipeline.run(model, options, progress), model)
             progress("Saving", 0, 0)
             result.save(output)
-        if output.endswith(".xml") and result.report.target == "native":
+        if output.endswith(".xml") and result.report.target in ONNX_TARGETS:
             result.report.notes.append(
                 "the file is ONNX despite its name; --target openvino writes IR"
             )
@@ -219,6 +172,57 @@ def bench(
 
 
 @app.command()
+def bundle(
+    model: Model,
+    output: Annotated[
+        Path,
+        Option("--output", "-o", metavar="DIR", help="A new or empty folder, or an older bundle."),
+    ],
+    target: Annotated[
+        str | None,
+        Option(metavar="T", help="As for `fuse`, but the default for IR is `openvino-gpu`."),
+    ] = None,
+    cuda_arch: Annotated[
+        list[str] | None,
+        Option(metavar="SM", help="Compile the CUDA kernel ahead for these, such as sm_80,sm_90."),
+    ] = None,
+    device: Annotated[
+        str | None,
+        Option(metavar="D", help="The OpenVINO GPU to check on, and to fit the kernel to."),
+    ] = None,
+    softmax_precision: Precision = "fp32",
+    site_precision: SitePrecisions = None,
+    tolerance: Tolerance = pipeline.DEFAULT_TOLERANCE,
+    inputs: Inputs = None,
+    verify: Verify = True,
+    unspecified_padding: Padding = False,
+) -> None:
+    """Write a folder that runs the fused model from C++, with no Python, wherever it is moved.
+
+    It holds the model, our kernels, a manifest, and a short program with its CMake file and sample
+    inputs. MODEL is fused first, unless it is already.
+    """
+    with short_errors():
+        precisions = precision_request(softmax_precision, site_precision)
+        options = pipeline.Options(
+            target, precisions, inputs, verify, tolerance, device, unspecified_padding
+        )
+        with progress_bar() as progress:
+            report = make_bundle(model, output, options, cuda_arch or (), progress)
+        show(render(report))
+        say(f"Wrote {output}. Its README.md says how to build and run it.")
+
+
+@app.command()
+def doctor() -> None:
+    """Show the runtimes, instruction set and devices found, and what to install for the rest."""
+    with short_errors():
+        for finding in examine():
+            state, style = ("ok", "") if finding.is_ready else ("--", "yellow")
+            say(f"{state}  {finding.topic:16} {finding.text}", style)
+
+
+@app.command()
 def demo() -> None:
     """Build a small transformer, fuse it, check it and time it. This needs no network."""
     with short_errors():
@@ -250,17 +254,6 @@ def _time(
         say(f"  {seconds * 1000:9.2f} ms  {name}")
     say(f"{names[1]} is {timing.seconds[0] / timing.seconds[1]:.2f}× as fast.", "bold")
     say(f"Their outputs differ by {timing.difference:.1e} of the largest value.")
-
-
-def _precisions(default: str, choices: list[str]) -> dict[str, str]:
-    precisions = {"*": default}
-    for choice in choices:
-        site, _, mode = choice.rpartition("=")
-        if not site:
-            raise OptionError(f'--site-precision takes SITE=P, not "{choice}"')
-        precisions.pop(site, None)
-        precisions[site] = mode
-    return precisions
 
 
 def _protect(

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from fusion_pass.errors import OptionError
-from fusion_pass.formats import onnx
 from fusion_pass.formats.draft import Draft
+from fusion_pass.formats.onnx import ONNX_TARGETS, OnnxDraft
 from fusion_pass.graph.sources import ModelSource, is_openvino, name_of
 from fusion_pass.runtime.ort import names_cuda
 
-TARGETS = (*onnx.TARGETS, "openvino", "openvino-gpu")
+__all__ = ["ONNX_TARGETS", "TARGETS", "open_draft"]
+
+TARGETS = (*ONNX_TARGETS, "openvino", "openvino-gpu")
 
 
 def open_draft(
@@ -24,7 +26,7 @@ def open_draft(
         )
     if unspecified_padding and target not in ("onnx", "ort"):
         raise OptionError("only the targets onnx and ort gain from leaving padding unspecified")
-    if target not in onnx.TARGETS and (target or is_openvino(source)):
+    if target not in ONNX_TARGETS and (target or is_openvino(source)):
         from fusion_pass.formats.openvino import OpenVinoDraft
 
         return OpenVinoDraft(source, target, "CPU" if device is None else device)
@@ -34,4 +36,4 @@ def open_draft(
         )
     if device is not None:
         raise OptionError("a device can be chosen only for the targets openvino and openvino-gpu")
-    return onnx.OnnxDraft(source, target or "native", unspecified_padding)
+    return OnnxDraft(source, target or "native", unspecified_padding)

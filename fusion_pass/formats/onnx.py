@@ -30,7 +30,7 @@ from fusion_pass.verify.onnx_subject import OnnxSubject
 from fusion_pass.verify.variants import Blank, blanked
 
 # Each is given the model, and whether the outputs at padded positions are unspecified.
-TARGETS: dict[str, Callable[[ir.Model, bool], OnnxTarget]] = {
+ONNX_TARGETS: dict[str, Callable[[ir.Model, bool], OnnxTarget]] = {
     "native": lambda model, _: Native(model),
     "onnx": lambda model, loose: Standard(model, installed_release(), loose=loose),
     "ort": lambda model, loose: Contributed(model, loose=loose),
@@ -42,7 +42,7 @@ class OnnxDraft:
         self._proto = load(source)
         self._model = to_ir(self._proto, name_of(source))
         self.view = read_view(self._model)
-        self.target, self._target = target, TARGETS[target](self._model, loose)
+        self.target, self._target = target, ONNX_TARGETS[target](self._model, loose)
         self.names_masks = self._target.names_masks
         settled = sum(map(self.is_settled, self.view.all_nodes()))
         self.fused_already = len(precisions(self._proto)) + settled

@@ -21,7 +21,7 @@ from fusion_pass.graph.view import Graph, Node, Unknown, Value, static
 Fallback = Callable[[Node], list[Inferred]]  # the format's own inference, for other ops
 
 # What a rule may raise on a malformed node. The runtime will report that node better than we can.
-UNDECIDED = (Unknown, LookupError, ValueError, TypeError, OverflowError)
+UNDECIDED = (Unknown, LookupError, ValueError, TypeError, OverflowError, AttributeError)
 
 
 def infer(graph: Graph, fallback: Fallback) -> None:

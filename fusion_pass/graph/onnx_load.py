@@ -17,6 +17,7 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
 from fusion_pass.errors import ModelError, brief
+from fusion_pass.graph.files import require_weights
 from fusion_pass.graph.sources import ModelSource, name_of
 
 PROTO_LIMIT = 2**31 - 1
@@ -63,6 +64,8 @@ def load(model: ModelSource) -> onnx.ModelProto:
         if next(external_tensors(model), None) is not None:
             raise ModelError("the model's external weights are not loaded; pass its path instead")
         proto = copy(model)
+    elif isinstance(model, ir.Model):
+        proto = _from_ir(model)
     elif isinstance(model, str | os.PathLike):
         proto = _parse(Path(model))
         for tensor in list(external_tensors(proto)):
@@ -158,6 +161,22 @@ def _all_graphs(proto: onnx.ModelProto) -> Iterator[onnx.GraphProto]:
         yield from (graph for graph, _ in graphs(root))
 
 
+def _from_ir(model: ir.Model) -> onnx.ModelProto:
+    try:
+        proto: onnx.ModelProto = ir.to_proto(model)
+    except Exception as error:  # onnx-ir wraps whatever went wrong
+        raise ModelError(f"the model: is not valid: {brief(error.__cause__ or error)}") from error
+    tensors = [value.const_value for x in model.graphs() for value in x.initializers.values()]
+    tensors += [a.value for node in model.graph.all_nodes() for a in node.attributes.values()]
+    folders = {
+        os.fspath(x.location): x.base_dir for x in tensors if isinstance(x, ir.ExternalTensor)
+    }
+    for tensor in list(external_tensors(proto)):
+        (location,) = (entry.value for entry in tensor.external_data if entry.key == "location")
+        _locate(tensor, Path(folders.get(location, ""), "the model"))
+    return proto
+
+
 def _impostor(head: bytes) -> str | None:
     if not head:
         return "is empty"
@@ -199,13 +218,7 @@ def _locate(tensor: onnx.TensorProto, model: Path) -> None:
     inside = path.is_relative_to(model.parent.resolve()) or linked_alike
     if stated.path.is_absolute() or not inside:
         raise ModelError(f"{subject} lies outside the model's folder")
-    if not path.is_file():
-        raise ModelError(f"{subject} is missing")
-    size = path.stat().st_size
-    if size < 512 and b"".join(Extent(path, 0, size).chunks()).startswith(b"version https://git-"):
-        raise ModelError(f"{subject} is a Git LFS pointer; run `git lfs pull`")
-    if size < stated.offset + stated.length:
-        raise ModelError(f"{subject} is truncated")
+    require_weights(subject, path, stated.offset + stated.length)
     point_at(tensor, Extent(path, stated.offset, stated.length))
     if stated.length < _INLINE_BYTES:
         inline(tensor)

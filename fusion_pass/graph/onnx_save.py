@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import os
-import secrets
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable
 from itertools import count
 from pathlib import Path
 from typing import BinaryIO
@@ -13,6 +11,7 @@ from typing import BinaryIO
 import onnx
 
 from fusion_pass.errors import SaveError, brief
+from fusion_pass.graph.files import atomically, discard, unused_name
 from fusion_pass.graph.onnx_load import (
     PROTO_LIMIT,
     Extent,
@@ -36,29 +35,6 @@ def fits_one_file(proto: onnx.ModelProto) -> bool:
     room_for_nodes = 64 << 20
     in_memory = next(external_tensors(proto), None) is None
     return in_memory and weight_bytes(proto) < PROTO_LIMIT - room_for_nodes
-
-
-@contextmanager
-def atomically(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes the place of `path` only once it is complete."""
-    temporary = _unused_name(path)
-    try:
-        if path.exists() and not (path.is_file() or path.is_dir()):
-            with path.open("wb") as device:  # such as /dev/null, which must not be replaced
-                yield device
-            return
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with temporary.open("xb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        if path.exists():
-            temporary.chmod(path.stat().st_mode & 0o777)
-        temporary.replace(path)
-    except OSError as error:
-        raise SaveError(f"{path}: cannot write it: {brief(error)}") from error
-    finally:
-        _discard(temporary)
 
 
 def save(proto: onnx.ModelProto, path: Path, *, share_weights: bool = False) -> None:
@@ -88,7 +64,7 @@ def save(proto: onnx.ModelProto, path: Path, *, share_weights: bool = False) -> 
 def _write_with_weights(proto: onnx.ModelProto, path: Path, final: Path) -> None:
     """An older model at `path` may rely on the `final` name. So the weights first get a name of
     their own, and the final one only after the new model is in place."""
-    weights = _unused_name(final, hidden=False) if os.path.lexists(final) else final
+    weights = unused_name(final, hidden=False) if os.path.lexists(final) else final
     older = _identity(path)
     try:
         with atomically(weights) as file:
@@ -96,11 +72,11 @@ def _write_with_weights(proto: onnx.ModelProto, path: Path, final: Path) -> None
         _write_model(_moved(proto, lambda _: Path(weights.name)), path)
     except BaseException:
         if _identity(path) == older:
-            _discard(weights)
+            discard(weights)
         raise
     if weights == final:
         return
-    link = _unused_name(final)
+    link = unused_name(final)
     try:
         link.hardlink_to(weights)
         link.replace(final)
@@ -108,8 +84,8 @@ def _write_with_weights(proto: onnx.ModelProto, path: Path, final: Path) -> None
     except (OSError, SaveError):
         return  # the model is whole, with a less pretty name for its weights
     finally:
-        _discard(link)
-    _discard(weights)
+        discard(link)
+    discard(weights)
 
 
 def _write_weights(proto: onnx.ModelProto, file: BinaryIO) -> None:
@@ -138,15 +114,5 @@ def _write_model(proto: onnx.ModelProto, path: Path) -> None:
         file.write(proto.SerializeToString())
 
 
-def _unused_name(path: Path, *, hidden: bool = True) -> Path:
-    stem, token = path.name[:48], secrets.token_hex(4)
-    return path.parent / (f".{stem}.{token}.tmp" if hidden else f"{stem}.{token}")
-
-
 def _identity(path: Path) -> int | None:
     return path.lstat().st_ino if os.path.lexists(path) else None
-
-
-def _discard(path: Path) -> None:
-    with suppress(OSError):
-        path.unlink()

@@ -7,6 +7,7 @@ from typing import Any
 from xml.etree import ElementTree
 
 from fusion_pass.errors import ModelError, brief
+from fusion_pass.graph.files import require_weights
 from fusion_pass.graph.sources import weights_file
 from fusion_pass.ov_import import OvModel, cause, ov
 
@@ -14,9 +15,9 @@ from fusion_pass.ov_import import OvModel, cause, ov
 def read_ir(core: Any, path: Path) -> OvModel:
     """The weights are mapped, not read."""
     weights = weights_file(path)
+    if needed := _weight_bytes(path):
+        require_weights(f'{path}: its weights file "{weights.name}"', weights, needed)
     try:
-        if needed := _weight_bytes(path):
-            _require_weights(path, weights, needed)
         if path.suffix == ".xml":
             return core.read_model(path, weights) if needed else core.read_model(path)
         data = ov.tensor_from_file(str(weights)) if needed else ov.Tensor(ov.Type.u8, [0])
@@ -24,8 +25,6 @@ def read_ir(core: Any, path: Path) -> OvModel:
     except OSError as error:
         raise ModelError(f"{error.filename or path}: cannot read it: {brief(error)}") from error
     except (RuntimeError, ValueError, ModelError) as error:
-        if isinstance(error, ModelError) and str(error).startswith(f"{path}: "):
-            raise
         raise ModelError(f"{path}: OpenVINO cannot read it: {cause(error)}") from error
 
 
@@ -33,20 +32,14 @@ def _weight_bytes(path: Path) -> int:
     """How far into the weights file the model reaches."""
     try:
         root = ElementTree.parse(path).getroot()
+    except OSError as error:
+        raise ModelError(f"{path}: cannot read it: {brief(error)}") from error
     except (ElementTree.ParseError, LookupError, ValueError) as error:
         raise ModelError(f"{path}: is truncated, or is not valid XML: {brief(error)}") from error
     if root.tag != "net" or root.find("layers") is None:
         raise ModelError(f"{path}: is XML, but not an OpenVINO model")
     places = root.iterfind(".//layer[@type='Const']/data")
-    return max((int(x.get("offset", 0)) + int(x.get("size", 0)) for x in places), default=0)
-
-
-def _require_weights(path: Path, weights: Path, needed: int) -> None:
-    subject = f'{path}: its weights file "{weights.name}"'
-    if not weights.is_file():
-        raise ModelError(f"{subject} is missing")
-    with weights.open("rb") as file:
-        if file.read(20) == b"version https://git-":
-            raise ModelError(f"{subject} is a Git LFS pointer; run `git lfs pull`")
-    if weights.stat().st_size < needed:
-        raise ModelError(f"{subject} is truncated")
+    try:
+        return max((int(x.get("offset", 0)) + int(x.get("size", 0)) for x in places), default=0)
+    except ValueError as error:
+        raise ModelError(f"{path}: a weight's offset or size is not a number") from error

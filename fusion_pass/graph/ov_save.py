@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import os
-import signal
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 from fusion_pass.errors import SaveError, brief
+from fusion_pass.graph.files import uninterrupted
 from fusion_pass.graph.sources import weights_file
 from fusion_pass.ov_import import OvModel, cause, ov
 
@@ -28,7 +26,7 @@ def save(model: OvModel, path: Path) -> None:
             ov.save_model(model, new, compress_to_fp16=False)
             for written, final in ((new, path), (weights_file(new), weights)):
                 _settle(written, final)
-            with _uninterrupted():
+            with uninterrupted():
                 _swap(new, path)
     except OSError as error:
         raise SaveError(f"{path}: cannot write it: {brief(error)}") from error
@@ -59,23 +57,3 @@ def _swap(new: Path, path: Path) -> None:
         else:
             weights.unlink(missing_ok=True)
         raise
-
-
-@contextmanager
-def _uninterrupted() -> Iterator[None]:
-    """Holds Ctrl-C and SIGTERM back until the end. Only the main thread ever sees them."""
-    held: list[int] = []
-    try:
-        before = {
-            number: signal.signal(number, lambda caught, _: held.append(caught))
-            for number in (signal.SIGINT, signal.SIGTERM)
-        }
-    except ValueError:
-        before = {}
-    try:
-        yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
-        for caught in held:
-            signal.raise_signal(caught)

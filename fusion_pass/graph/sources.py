@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, Protocol, TypeAlias
 
 import onnx
+import onnx_ir as ir
 
 _XML = re.compile(rb"(\xef\xbb\xbf|\xff\xfe|\xfe\xff)?\s*<(\?xml|net\b|!--)")
 
@@ -20,7 +21,7 @@ class OpenVinoModel(Protocol):
     def get_ordered_ops(self) -> Any: ...
 
 
-ModelSource: TypeAlias = str | os.PathLike[str] | onnx.ModelProto | OpenVinoModel
+ModelSource: TypeAlias = str | os.PathLike[str] | onnx.ModelProto | ir.Model | OpenVinoModel
 
 
 def name_of(model: ModelSource) -> str:

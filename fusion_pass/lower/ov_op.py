@@ -7,13 +7,14 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, cast
 
 from fusion_pass.attention import MAX_TERMS, Action, Attention, Layout, Operand, Precision, Term
 from fusion_pass.errors import ModelError
+from fusion_pass.graph.ov_builder import Builder
 from fusion_pass.graph.ov_types import dimensions
-from fusion_pass.graph.ov_walk import all_nodes
+from fusion_pass.graph.ov_walk import all_nodes, bodies, redirect
 from fusion_pass.lower.native_op import TERM_INPUTS, input_names
 from fusion_pass.ov_import import OvModel, OvNode, Port, ov
 from fusion_pass.precision import BOUNDS
@@ -69,6 +70,21 @@ def set_precisions(model: OvModel, modes: Mapping[str, str]) -> None:
     for node in fused_ops(model):
         mode = modes.get(node.get_friendly_name(), node.stored["softmax_precision"])
         node.stored["softmax_precision"] = mode
+
+
+def expand(model: OvModel, spell: Callable[[Builder, Attention[Port]], Port]) -> None:
+    """Puts what `spell` builds in the place of each op."""
+
+    def visit(body: OvModel, build: Builder) -> None:
+        for node in body.get_ordered_ops():
+            for inner in bodies(node):
+                visit(inner, build.another())
+            if isinstance(node, FusionPassSDPA):
+                redirect(node.output(0), spell(build, node.attention))
+                node.set_arguments([])  # it is never freed, and would keep the weights alive
+
+    visit(model, Builder(node.get_friendly_name() for node in all_nodes(model)))
+    model.validate_nodes_and_infer_types()
 
 
 def partial_shape(sizes: Sizes) -> Any:

@@ -22,13 +22,15 @@ from fusion_pass.graph.onnx_load import load
 from fusion_pass.graph.onnx_save import fits_one_file, save
 from fusion_pass.graph.sources import ModelSource, name_of
 from fusion_pass.graph.view import HALVES, Array
+from fusion_pass.runtime.cuda import driver
 from fusion_pass.runtime.library import library_path
 
 Feed = Mapping[str, Array]
 CUDA = "CUDAExecutionProvider"
+OLDEST_RELEASE = (1, 23)  # as in pyproject.toml
 _REGISTERED = "fusion_pass.registered"
 INSTALL_HINT = 'ONNX Runtime is not installed; the extra "fusion-pass[cpu]" brings it'
-_REINSTALL = 'run "pip uninstall onnxruntime onnxruntime-gpu", and then install'
+REINSTALL = 'run "pip uninstall onnxruntime onnxruntime-gpu", and then install'
 
 
 def onnxruntime() -> Any:
@@ -37,7 +39,7 @@ def onnxruntime() -> Any:
     except ImportError as error:
         raise MissingRuntimeError(INSTALL_HINT) from error
     if not hasattr(onnxruntime, "InferenceSession"):  # one of its two packages was removed
-        raise MissingRuntimeError(f"ONNX Runtime is half installed; {_REINSTALL} one")
+        raise MissingRuntimeError(f"ONNX Runtime is half installed; {REINSTALL} one")
     return onnxruntime
 
 
@@ -60,7 +62,7 @@ def ort_session(
         options: An `onnxruntime.SessionOptions` to register the library with.
     """
     options = options or onnxruntime().SessionOptions()
-    _register(options)
+    register(options)
     if isinstance(model, str | os.PathLike):
         try:
             return _session(os.fspath(model), options, providers)
@@ -96,7 +98,7 @@ class Runner:
         if not optimize:
             options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
         if library:
-            _register(options)
+            register(options)
         self._session = _from_proto(proto, options, None if cuda is None else [(CUDA, cuda)])
         self._names = [output.name for output in self._session.get_outputs()]
         types = [v.type for v in (*self._session.get_inputs(), *self._session.get_outputs())]
@@ -144,12 +146,9 @@ def require_cuda() -> None:
     """Left to itself, ONNX Runtime would only warn, and use the CPU."""
     if CUDA not in onnxruntime().get_available_providers():
         raise MissingRuntimeError(
-            f'this ONNX Runtime has no CUDA provider; {_REINSTALL} the extra "fusion-pass[cuda]"'
+            f'this ONNX Runtime has no CUDA provider; {REINSTALL} the extra "fusion-pass[cuda]"'
         )
-    try:
-        ctypes.CDLL("libcuda.so.1")
-    except OSError as error:
-        raise MissingRuntimeError("NVIDIA's driver (libcuda.so.1) is not installed") from error
+    driver()
     empty = onnx.parser.parse_model(
         '<ir_version: 8, opset_import: ["": 18]> g (float x) => (float y) {y = Neg(x)}'
     )
@@ -175,7 +174,7 @@ class _Rejected(ModelError):
     """ONNX Runtime refused a model or its inputs."""
 
 
-def _register(options: Any) -> None:
+def register(options: Any) -> None:
     """Once only, though the same options may serve several sessions."""
     with suppress(RuntimeError):
         options.get_session_config_entry(_REGISTERED)

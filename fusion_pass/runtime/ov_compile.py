@@ -4,21 +4,20 @@ from __future__ import annotations
 
 import tempfile
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from fusion_pass.attention import Attention
 from fusion_pass.errors import MissingRuntimeError, ModelError, OptionError
-from fusion_pass.graph.ov_builder import Builder
 from fusion_pass.graph.ov_types import fill, to_array
-from fusion_pass.graph.ov_walk import all_nodes, bodies, redirect
-from fusion_pass.lower.ov_op import FusionPassSDPA, fused_ops
+from fusion_pass.graph.ov_walk import all_nodes, redirect
+from fusion_pass.lower.ov_op import expand, fused_ops
 from fusion_pass.lower.ov_plain import unfused
-from fusion_pass.ov_import import OvModel, Port, cause, ov
+from fusion_pass.ov_import import OvModel, cause, ov
 from fusion_pass.runtime.opencl.device import limits_of
+from fusion_pass.runtime.opencl.tiles import Limits
 from fusion_pass.runtime.ort import Feed
-from fusion_pass.runtime.ov_kernel import Kernels
+from fusion_pass.runtime.ov_kernel import kernels_in
 from fusion_pass.runtime.ov_read import core
 
 _CACHE_SETTINGS = ("CACHE_DIR", "CACHE_PATH")
@@ -28,7 +27,7 @@ def is_gpu(device: str) -> bool:
     return device.partition(".")[0] == "GPU"
 
 
-def _has_halves(device: str) -> bool:
+def has_halves(device: str) -> bool:
     return "FP16" in core().get_property(device, "OPTIMIZATION_CAPABILITIES")
 
 
@@ -65,8 +64,8 @@ def compile_owned(model: OvModel, device: str, config: Mapping[Any, Any]) -> Any
     if device == "GPU" and "DEVICE_ID" in settings:
         device = f"GPU.{settings.pop('DEVICE_ID')}"
     try:
-        if is_gpu(device) and not _has_halves(device):
-            _decompress(model)
+        if is_gpu(device) and not has_halves(device):
+            decompress(model)
         if next(fused_ops(model), None) is None:
             return core().compile_model(model, device, settings)
         if is_gpu(device):
@@ -75,13 +74,13 @@ def compile_owned(model: OvModel, device: str, config: Mapping[Any, Any]) -> Any
             _warn(f'on "{device}" the fused ops run unfused; name one GPU to get the kernel')
         if device == "CPU":  # whose own fusion of these ops is wrong for some shapes
             settings.setdefault("SNIPPETS_MODE", "DISABLE")
-        _expand(model, unfused)
+        expand(model, unfused)
         return core().compile_model(model, device, settings)
     except RuntimeError as error:
         raise ModelError(f"OpenVINO cannot compile it for {device}: {cause(error)}") from error
 
 
-def _decompress(model: OvModel) -> None:
+def decompress(model: OvModel) -> None:
     """IR stores weights in float16 by default, which a GPU without that type cannot read."""
     for node in all_nodes(model):
         if node.get_type_name() == "Convert" and node.get_element_type() == ov.Type.f32:
@@ -90,17 +89,19 @@ def _decompress(model: OvModel) -> None:
                 redirect(node.output(0), ov.op.Constant(stored.data.astype("float32")).output(0))
 
 
-def _compile_with_kernels(model: OvModel, device: str, settings: dict[str, Any]) -> Any:
+def device_limits(device: str) -> Limits:
     context = core().get_default_context(device).get_params().get("OCL_CONTEXT")
-    kernels = Kernels(limits_of(0 if context is None else context.value))
+    return limits_of(0 if context is None else context.value)
+
+
+def _compile_with_kernels(model: OvModel, device: str, settings: dict[str, Any]) -> Any:
     settings = _without_cache(settings)
-    try:
-        _expand(model, kernels.call)
-        with tempfile.TemporaryDirectory(prefix="fusion-pass-") as folder:
-            config = kernels.write(Path(folder), settings.get("CONFIG_FILE"))
-            return core().compile_model(model, device, settings | {"CONFIG_FILE": str(config)})
-    finally:
-        kernels.release()
+    with (
+        kernels_in(model, device_limits(device)) as kernels,
+        tempfile.TemporaryDirectory(prefix="fusion-pass-") as folder,
+    ):
+        config = kernels.write(Path(folder), settings.get("CONFIG_FILE"))
+        return core().compile_model(model, device, settings | {"CONFIG_FILE": str(config)})
 
 
 def _without_cache(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -116,19 +117,6 @@ def _without_cache(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 def _warn(message: str) -> None:
     warnings.warn(f"fusion-pass: {message}", RuntimeWarning, stacklevel=2)
-
-
-def _expand(model: OvModel, spell: Callable[[Builder, Attention[Port]], Port]) -> None:
-    def visit(body: OvModel, build: Builder) -> None:
-        for node in body.get_ordered_ops():
-            for inner in bodies(node):
-                visit(inner, build.another())
-            if isinstance(node, FusionPassSDPA):
-                redirect(node.output(0), spell(build, node.attention))
-                node.set_arguments([])  # it is never freed, and would keep the weights alive
-
-    visit(model, Builder(node.get_friendly_name() for node in all_nodes(model)))
-    model.validate_nodes_and_infer_types()
 
 
 class Runner:
@@ -156,7 +144,7 @@ class Runner:
 
     def precision(self) -> str:
         """Such as " in f16", or nothing if the device does not say."""
-        if is_gpu(self._device) and not _has_halves(self._device):
+        if is_gpu(self._device) and not has_halves(self._device):
             return " in f32"
         try:
             return f" in {self._compiled.get_property('INFERENCE_PRECISION_HINT').to_string()}"

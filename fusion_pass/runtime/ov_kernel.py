@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import hashlib
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
@@ -14,9 +15,9 @@ from fusion_pass.attention import Attention, Layout, Operand
 from fusion_pass.errors import OptionError, brief
 from fusion_pass.graph.ov_builder import Builder
 from fusion_pass.graph.ov_types import dimensions
-from fusion_pass.lower.ov_op import logical_sizes, output_sizes, partial_shape
+from fusion_pass.lower.ov_op import expand, logical_sizes, output_sizes, partial_shape
 from fusion_pass.lower.ov_plain import merge_heads, split_heads, with_four_axes
-from fusion_pass.ov_import import OvNode, Port, ov
+from fusion_pass.ov_import import OvModel, OvNode, Port, ov
 from fusion_pass.runtime.opencl import tiles as tiling
 from fusion_pass.runtime.opencl.source import ENTRY, SIZES, kernel_source, work_size
 from fusion_pass.runtime.ov_buckets import bucketed, cut
@@ -45,7 +46,7 @@ class Kernels:
 
     def __init__(self, limits: tiling.Limits) -> None:
         self._limits = limits
-        self._variants: dict[Variant, type] = {}
+        self.variants: dict[Variant, type] = {}
         self._nodes: list[OvNode] = []
 
     def call(self, build: Builder, attention: Attention[Port]) -> Port:
@@ -58,12 +59,12 @@ class Kernels:
         plain = replace(plain, output=Layout(attention.output.order))
         plain = plain.map(lambda x: with_four_axes(build, x))
         variant = self._variant(plain)
-        if variant not in self._variants:
-            self._variants[variant] = _op_class(variant, self._nodes)
+        if variant not in self.variants:
+            self.variants[variant] = _op_class(variant, self._nodes)
         padded = bucketed(build, plain)
         inputs = [*padded.tensors[:SIZES], padded.sizes, *padded.tensors[SIZES:]]
         # The plugin copies the node's name into the source, so it must be one of ours.
-        output = build.named(self._variants[variant](inputs), "SDPA")
+        output = build.named(self.variants[variant](inputs), "SDPA")
         output = cut(build, output, plain.output.order.index("s"), padded.queries)
         return merge_heads(build, output, attention.output)
 
@@ -86,12 +87,23 @@ class Kernels:
     def write(self, folder: Path, other: str | None = None) -> Path:
         """The plugin's CONFIG_FILE. It takes only one, so ours repeats the layers of an `other`."""
         layers = _layers_of(Path(other), folder) if other else []
-        for variant in self._variants:
+        for variant in self.variants:
             (folder / f"{variant.name}.cl").write_text(variant.source, "utf-8")
             layers.append(_layer(variant))
         path = folder / "kernels.xml"
         path.write_bytes(b"\n".join(map(ElementTree.tostring, layers)))
         return path
+
+
+@contextmanager
+def kernels_in(model: OvModel, limits: tiling.Limits) -> Iterator[Kernels]:
+    """Replaces the model's ops by calls of the kernel. The model is of no use afterwards."""
+    kernels = Kernels(limits)
+    try:
+        expand(model, kernels.call)
+        yield kernels
+    finally:
+        kernels.release()
 
 
 def _op_class(variant: Variant, instances: list[OvNode]) -> type:

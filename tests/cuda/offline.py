@@ -2,7 +2,9 @@
 
 import ctypes
 
-import fusion_pass
+from fusion_pass import MissingRuntimeError
+from fusion_pass.runtime.cuda import call
+from fusion_pass.runtime.cuda_offline import Limits, record
 
 KB = 1024
 HALF, BFLOAT, TF32, SPLIT_TF32 = range(4)
@@ -10,24 +12,16 @@ F32, F16, BF16 = range(3)
 PER_ROW, PER_KEY, DENSE = 1, 2, 3
 AMPERE, DECODE, HOPPER = range(3)
 
-
-def record(names, kind=ctypes.c_int, **others):
-    fields = [(name, kind) for name in names.split()] + list(others.items())
-    return type("Record", (ctypes.Structure,), {"_fields_": fields})
-
-
-TermFeatures = record("action left right absolute offset slopes bias bias_type mask")
+_INT = ctypes.c_int
+TermFeatures = record(("action left right absolute offset slopes bias bias_type mask", _INT))
 Features = record(
-    "operands output_type head_size value_size aligned prescaled softcap term_count",
-    terms=TermFeatures * 8,
+    ("operands output_type head_size value_size aligned prescaled softcap term_count", _INT),
+    ("terms", TermFeatures * 8),
 )
-Sizes = record("batch kv_heads group queries keys", ctypes.c_int64)
-Limits = record(
-    "capability multiprocessors shared_per_block shared_per_multiprocessor l2_bytes wgmma"
-)
-Tiling = record("path threads rows keys slice chunk stages query_stages shared_bytes")
-Grid = record("units pack rows row_tiles key_tiles splits items section")
-Plan = record("", tiling=Tiling, grid=Grid, blocks=ctypes.c_int, worth_surveying=ctypes.c_int)
+Sizes = record(("batch kv_heads group queries keys", ctypes.c_int64))
+Tiling = record(("path threads rows keys slice chunk stages query_stages shared_bytes", _INT))
+Grid = record(("units pack rows row_tiles key_tiles splits items section", _INT))
+Plan = record(("tiling", Tiling), ("grid", Grid), ("blocks worth_surveying", _INT))
 
 GPUS = {
     "sm_80": Limits(80, 108, 163 * KB, 164 * KB, 40 * KB * KB, False),
@@ -51,10 +45,10 @@ def features(size, *terms, operands=HALF, **fields):
 
 
 def _call(name, *arguments):
-    function = getattr(ctypes.CDLL(fusion_pass.library_path()), name)
-    function.restype = ctypes.c_char_p
-    if error := function(*(x if isinstance(x, int) else ctypes.byref(x) for x in arguments)):
-        raise RuntimeError(error.decode())
+    try:
+        call(name, *(x if isinstance(x, int) else ctypes.byref(x) for x in arguments))
+    except MissingRuntimeError as error:
+        raise RuntimeError(str(error)) from error
 
 
 def plan(wanted, sizes, limits):

@@ -93,6 +93,27 @@ def scaling(arguments: argparse.Namespace) -> None:
     scaling.report(arguments.threads)
 
 
+def targets(arguments: argparse.Namespace) -> None:
+    """an encoder and a decoder, for each target that writes ONNX"""
+    from tools.bench import variants
+
+    variants.targets(arguments.threads, arguments.rounds)
+
+
+def orders(arguments: argparse.Namespace) -> None:
+    """MiniLM after fusing, ONNX Runtime's optimiser and its quantiser, in each order"""
+    from tools.bench import variants
+
+    variants.orders(arguments.threads, arguments.rounds)
+
+
+def endurance(arguments: argparse.Namespace) -> None:
+    """the outputs and the memory of one session over 10,000 runs from 8 threads"""
+    from tools.bench import endurance
+
+    endurance.report(arguments.threads, arguments.device == "CUDA")
+
+
 def gpu(arguments: argparse.Namespace) -> None:
     """one attention of each kind in OpenVINO's GPU plugin, against its own two ways"""
     from tools.bench import openvino_gpu
@@ -122,7 +143,8 @@ def cuda_models(arguments: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    on_cpu, elsewhere = (kernels, precision, models, scaling), (gpu, openvino, cuda, cuda_models)
+    on_cpu = kernels, precision, models, scaling, targets, orders
+    elsewhere = endurance, gpu, openvino, cuda, cuda_models
     parts = {part.__name__.replace("_", "-"): part for part in (*on_cpu, *elsewhere)}
     parser = argparse.ArgumentParser("python -m tools.bench", description=__doc__)
     parser.add_argument(
@@ -132,7 +154,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=9, help="turns that each entrant gets")
     parser.add_argument("--chart", type=Path, help="for kernels: also draw this .svg or .png")
-    parser.add_argument("--device", default="GPU", help="for gpu and openvino")
+    parser.add_argument("--device", default="GPU", help="for gpu and openvino; CUDA for endurance")
     parser.add_argument(
         "--dtype", choices=["float16", "float32"], default="float16", help="for cuda"
     )

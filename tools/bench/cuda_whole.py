@@ -1,18 +1,17 @@
-"""Times whole models in ONNX Runtime's CUDA provider, before and after fusion."""
+"""Times whole models in ONNX Runtime's CUDA provider, as they were and for each target."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
 import numpy as np
-import onnx
 import torch
 
-import fusion_pass
 from fusion_pass.verify.compare import difference
 from models.full_sized import decoder, encoder
 from tools.bench.cuda_timing import Session, medians, on_device
 from tools.bench.tables import milliseconds, print_table
+from tools.bench.variants import TARGETS, conversions
 
 # Each has its builder, its width, its types, and its inputs' batches and lengths.
 _MODELS = {
@@ -29,34 +28,29 @@ def _padded_feed(batch: int, length: int) -> dict[str, torch.Tensor]:
     }
 
 
-def _sessions(model: onnx.ModelProto) -> list[Session]:
-    result = fusion_pass.fuse(model, verify=False)
-    assert all(site.fused for site in result.report.sites)
-    return [Session(model), Session(result.model)]
-
-
 def _rows(name: str, rounds: int) -> Iterator[list[str]]:
     build, width, dtypes, shapes = _MODELS[name]
     for dtype in dtypes:
-        sessions = _sessions(build(dtype))
+        sessions = [Session(model) for model in conversions(build(dtype), "fp16")]
         for batch, length in shapes:
             feed = _padded_feed(batch, length)
             outputs = [on_device(np.zeros((batch, length, width), dtype)) for _ in sessions]
             runs = [own.bound(feed, [out]) for own, out in zip(sessions, outputs, strict=True)]
-            before, after = (seconds.wall for seconds in medians(runs, rounds, {}))
-            error = difference(*(output.cpu().numpy() for output in reversed(outputs)))
+            before, *others = (seconds.wall for seconds in medians(runs, rounds, {}))
+            want, *results = (output.cpu().numpy() for output in outputs)
+            error = max(difference(got, want) for got in results)
             yield [
                 name,
                 np.dtype(dtype).name,
                 f"{batch}×{length}" + ", padded" * (batch > 1),
-                *map(milliseconds, (before, after)),
-                f"{before / after:.2f}×",
+                milliseconds(before),
+                *(f"{before / after:.2f}×" for after in others),
                 f"{error:.0e}",
             ]
 
 
 def report(rounds: int, only: list[str]) -> None:
     print(f"{torch.cuda.get_device_name()}. Times are in ms, by the wall clock.\n")
-    headings = ["Model", "Type", "Inputs", "Original", "Fused", "Speed-up", "Difference"]
+    headings = ["Model", "Type", "Inputs", "Original", *TARGETS, "Difference"]
     names = [name for name in _MODELS if not only or name in only]
     print_table(headings, (row for name in names for row in _rows(name, rounds)))

@@ -10,6 +10,7 @@
 #include <sstream>
 #include <string_view>
 
+#include "cuda/dynamic.h"
 #include "cuda/source.h"
 #include "environment.h"
 
@@ -36,6 +37,16 @@ const std::string& embedded_digest() {
   return all;
 }
 
+// The loader's path may be relative, so it is settled before the process can change its folder.
+const fs::path own_folder = [] {
+  std::error_code ignored;
+  return fs::absolute(folder_of(&own_folder) / ".", ignored);
+}();
+
+}  // namespace
+
+fs::path bundled_folder() { return own_folder / "cuda-kernels"; }
+
 fs::path cache_folder() {
   if (const fs::path chosen = variable("FUSION_PASS_CACHE"); !chosen.empty()) return chosen;
   if (const fs::path caches = variable("XDG_CACHE_HOME"); caches.is_absolute())
@@ -44,14 +55,11 @@ fs::path cache_folder() {
   return {};
 }
 
-}  // namespace
-
-CacheEntry::CacheEntry(const Variant& variant, int capability) {
+CacheEntry::CacheEntry(const fs::path& folder, const Variant& variant, int capability) {
   const Source source = source_of(variant);
   const std::string target = "sm_" + std::to_string(capability);
   key_ = target + " " + embedded_digest() + "\n" + source.main + source.prelude;
-  if (const fs::path folder = cache_folder(); !folder.empty())
-    path_ = folder / (target + "-" + digest(key_) + ".kernel");
+  if (!folder.empty()) path_ = folder / (target + "-" + digest(key_) + ".kernel");
 }
 
 std::optional<std::string> CacheEntry::read() const {

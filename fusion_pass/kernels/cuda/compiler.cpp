@@ -17,12 +17,6 @@ using Program = struct OpaqueProgram*;
 constexpr int kOldestRelease = 12;
 constexpr const char* kStdint = "namespace std { using int64_t = long long; }";
 
-fs::path folder_of(const void* symbol) {
-  Dl_info info{};
-  dladdr(symbol, &info);
-  return fs::path(info.dli_fname ? info.dli_fname : "").parent_path();
-}
-
 // The loader's own search, then pip's packages beside ours, then a toolkit.
 std::vector<fs::path> candidates(int newest) {
   std::vector<fs::path> paths;
@@ -45,8 +39,8 @@ void* open_nvrtc(int newest) {
     if (void* library = dlopen(path.c_str(), RTLD_NOW)) return library;
   throw std::runtime_error(
       "cannot find libnvrtc.so." + std::to_string(newest) +
-      ", which compiles the CUDA kernel; the extra \"fusion-pass[cuda]\" brings it, or set "
-      "FUSION_PASS_NVRTC to its path");
+      ", which compiles the CUDA kernel; the package nvidia-cuda-nvrtc brings it, as does the "
+      "extra \"fusion-pass[cuda]\", or set FUSION_PASS_NVRTC to its path");
 }
 
 class Nvrtc {
@@ -55,7 +49,7 @@ class Nvrtc {
     // NVRTC opens this by name, and some of pip's builds do not look beside themselves.
     int major = 0, minor = 0;
     call("nvrtcVersion", &major, &minor);
-    caches_ = major > 12 || minor >= 9;
+    release_ = 100 * major + minor;
     const std::string name =
         "libnvrtc-builtins.so." + std::to_string(major) + "." + std::to_string(minor);
     dlopen((folder_of(dlsym(library_, "nvrtcVersion")) / name).c_str(), RTLD_NOW);
@@ -81,7 +75,7 @@ class Nvrtc {
     return bytes;
   }
 
-  bool caches() const { return caches_; }
+  int release() const { return release_; }
 
   bool knows(int capability) const {
     int count = 0;
@@ -93,13 +87,20 @@ class Nvrtc {
 
  private:
   void* library_;
-  bool caches_;
+  int release_;
 };
+
+const Nvrtc& opened(int newest) {
+  static const Nvrtc nvrtc(newest);
+  return nvrtc;
+}
 
 }  // namespace
 
+int nvrtc_release(int newest) { return opened(newest).release(); }
+
 Compiled compile(const Variant& variant, int capability, int newest) {
-  static const Nvrtc nvrtc(newest);
+  const Nvrtc& nvrtc = opened(newest);
   const Source source = source_of(variant);
   std::vector<const char*> names = {"prelude.cuh", "cstdint"};
   std::vector<const char*> texts = {source.prelude.c_str(), kStdint};
@@ -110,7 +111,7 @@ Compiled compile(const Variant& variant, int capability, int newest) {
   Program program = nullptr;
   nvrtc.call("nvrtcCreateProgram", &program, source.main.c_str(), "attention.cu",
              static_cast<int>(names.size()), texts.data(), names.data());
-  const auto destroy = [](Program owned) { nvrtc.attempt("nvrtcDestroyProgram", &owned); };
+  const auto destroy = [&](Program owned) { nvrtc.attempt("nvrtcDestroyProgram", &owned); };
   const std::unique_ptr<OpaqueProgram, decltype(destroy)> owner(program, destroy);
 
   const bool native = nvrtc.knows(capability);
@@ -120,12 +121,12 @@ Compiled compile(const Variant& variant, int capability, int newest) {
   std::vector<const char*> options = {target.c_str(), "-std=c++17", "-default-device",
                                       "--ptxas-options=-v"};
   // Beside a driver it keeps a cache of its own, which would repeat ours and gives no log.
-  if (nvrtc.caches()) options.push_back("--no-cache");
+  if (nvrtc.release() >= 1209) options.push_back("--no-cache");
   const bool failed = nvrtc.attempt("nvrtcCompileProgram", program,
                                     static_cast<int>(options.size()), options.data());
   const std::string log = nvrtc.fetch(program, "ProgramLog").c_str();
   if (failed) throw std::runtime_error("NVRTC cannot compile the kernel:\n" + log);
-  return {nvrtc.fetch(program, native ? "CUBIN" : "PTX"), log};
+  return {nvrtc.fetch(program, native ? "CUBIN" : "PTX"), log, native};
 }
 
 }  // namespace fusion_pass::cuda

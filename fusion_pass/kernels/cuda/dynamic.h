@@ -3,10 +3,18 @@
 
 #include <dlfcn.h>
 
+#include <filesystem>
 #include <stdexcept>
 #include <string>
 
 namespace fusion_pass::cuda {
+
+// The folder of the library that holds a symbol, as the loader was given it.
+inline std::filesystem::path folder_of(const void* symbol) {
+  Dl_info info{};
+  dladdr(symbol, &info);
+  return std::filesystem::path(info.dli_fname ? info.dli_fname : "").parent_path();
+}
 
 template <typename Signature>
 Signature* find_symbol(void* library, const char* name) {

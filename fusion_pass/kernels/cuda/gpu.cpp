@@ -32,12 +32,13 @@ const Kernels& Gpu::kernels(const Variant& variant) {
 }
 
 Module Gpu::load(const Variant& variant) const {
-  const CacheEntry cached(variant, limits.capability);
-  if (const auto image = cached.read()) {
+  const CacheEntry bundled(bundled_folder(), variant, limits.capability);
+  const CacheEntry cached(cache_folder(), variant, limits.capability);
+  for (const CacheEntry* entry : {&bundled, &cached}) {
     try {
-      return load_module(image->c_str());
+      if (const auto image = entry->read()) return load_module(image->c_str());
     } catch (const std::runtime_error&) {
-      // A machine with a newer driver may share the cache.
+      // It may have been compiled for a newer driver.
     }
   }
   const Compiled compiled = compile(variant, limits.capability, driver / 1000);

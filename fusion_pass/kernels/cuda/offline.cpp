@@ -1,7 +1,10 @@
 // Plans and compiles for GPUs that are not at hand. Each call gives null, or what went wrong.
+#include <cstring>
+#include <stdexcept>
+
 #include "cuda/cache.h"
 #include "cuda/compiler.h"
-#include "cuda/plan.h"
+#include "cuda/features.h"
 #include "export.h"
 
 namespace fusion_pass::cuda {
@@ -32,13 +35,49 @@ FUSION_PASS_EXPORT const char* FusionPassCompileCuda(const Features* features, c
                                                      int capability, const char** log) {
   return guarded([&] {
     const Variant variant{*features, *tiling};
-    const CacheEntry cached(variant, capability);
+    const CacheEntry cached(cache_folder(), variant, capability);
     *log = nullptr;
     if (cached.read()) return;
     thread_local Compiled compiled;
     compiled = compile(variant, capability, kNewestRelease);
     cached.write(compiled.image);
     *log = compiled.log.c_str();
+  });
+}
+
+FUSION_PASS_EXPORT const char* FusionPassNvrtcRelease(int* release) {
+  return guarded([&] { *release = nvrtc_release(kNewestRelease); });
+}
+
+// Gives `receive` each variant that a call like this may need, some more than once.
+FUSION_PASS_EXPORT const char* FusionPassCudaVariants(const Problem* problem, int problem_bytes,
+                                                      const Limits* limits,
+                                                      void (*receive)(const Variant*, int bytes)) {
+  return guarded([&] {
+    if (problem_bytes != sizeof(Problem))
+      throw std::runtime_error("the kernel library is from another release of fusion-pass");
+    for (const bool tf32 : {true, false}) {
+      const Features features = features_of(*problem, tf32);
+      for (const Tiling& tiling : tilings(features, sizes_of(*problem), *limits)) {
+        const Variant variant{features, tiling};
+        receive(&variant, sizeof variant);
+      }
+    }
+  });
+}
+
+// Puts one of those in a bundle's folder.
+FUSION_PASS_EXPORT const char* FusionPassCompileCudaInto(const char* folder, const char* bytes,
+                                                         int capability) {
+  return guarded([&] {
+    Variant variant;
+    std::memcpy(&variant, bytes, sizeof variant);
+    const Compiled compiled = compile(variant, capability, kNewestRelease);
+    if (!compiled.is_machine_code)
+      throw std::runtime_error("this NVRTC is too old for sm_" + std::to_string(capability));
+    const CacheEntry entry(folder, variant, capability);
+    entry.write(compiled.image);
+    if (!entry.read()) throw std::runtime_error("cannot write a CUDA kernel; is the disk full?");
   });
 }
 

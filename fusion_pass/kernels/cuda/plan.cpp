@@ -11,6 +11,7 @@ namespace {
 constexpr int kReservedShared = 1024;  // the driver's, for each block
 constexpr int kLargestTile = 256;      // features whose accumulators fit the registers
 constexpr Index kLongest = Index{1} << 29;
+constexpr int kHopperRows[] = {128, 192, 256};
 
 int decode_rows(const Sizes& sizes) { return sizes.group > 32 ? 64 : sizes.group > 16 ? 32 : 16; }
 
@@ -25,11 +26,16 @@ int resident_blocks(const Tiling& tiling, const Limits& limits) {
                     most);
 }
 
+// Large heads and dense biases need the registers that more warpgroups would take.
+bool has_choice_of_rows(const Features& f) {
+  const bool dense = any_term(f, [](const TermFeatures& term) { return term.bias == kDense; });
+  return std::max(f.head_size, f.value_size) <= 64 && !dense;
+}
+
 // A small head's softmax outlasts its products, so more warpgroups than two do more in little more
 // time. The rows that they waste, and the last wave of items, decide how many are best.
 int hopper_rows(const Features& f, const Sizes& sizes, const Limits& limits) {
-  const bool dense = any_term(f, [](const TermFeatures& term) { return term.bias == kDense; });
-  if (std::max(f.head_size, f.value_size) > 64 || dense) return 128;  // they need the registers
+  if (!has_choice_of_rows(f)) return kHopperRows[0];
   const bool banded = any_term(f, [](const TermFeatures& term) { return term.right; });
   const auto cost = [&](int rows) {
     const double item = rows == 128 ? 7 : rows == 192 ? 8 : 11;  // measured, and relative
@@ -37,14 +43,14 @@ int hopper_rows(const Features& f, const Sizes& sizes, const Limits& limits) {
     // A band's edge is as wide as the rows are many, and its tiles are slow.
     return item * ceil_div(items, limits.multiprocessors) * (sizes.keys + banded * 3 * rows);
   };
-  return std::min({128, 192, 256}, [&](int a, int b) { return cost(a) < cost(b); });
+  return *std::min_element(std::begin(kHopperRows), std::end(kHopperRows),
+                           [&](int a, int b) { return cost(a) < cost(b); });
 }
 
-std::optional<Tiling> hopper_tiling(const Features& f, const Sizes& sizes, const Limits& limits) {
+std::optional<Tiling> hopper_tiling(const Features& f, int rows, const Limits& limits) {
   if (!limits.wgmma || operand_bytes(f.operands) != 2 || !f.aligned ||
       std::max(f.head_size, f.value_size) > kLargestTile)
     return {};
-  const int rows = hopper_rows(f, sizes, limits);
   const int query_row = 2 * round_up(f.head_size, kPanel);
   const int value_row = 2 * round_up(f.value_size, kPanel);
   for (int keys : {128, 64}) {
@@ -98,6 +104,12 @@ Tiling mma_tiling(const Features& f, const Sizes& sizes, const Limits& limits) {
   throw std::runtime_error("this GPU has too little shared memory");
 }
 
+Tiling tiling_for(const Features& f, const Sizes& sizes, const Limits& limits, int hopper_rows) {
+  std::optional<Tiling> hopper;
+  if (!is_decoding(sizes)) hopper = hopper_tiling(f, hopper_rows, limits);
+  return hopper ? *hopper : mma_tiling(f, sizes, limits);
+}
+
 // Splits the keys while there are too few items to fill the device.
 Index key_splits(const Tiling& tiling, Index items, Index key_tiles, Index slots) {
   const Index most = key_tiles / (tiling.path == kDecode ? 2 : 4);
@@ -110,6 +122,13 @@ bool is_decoding(const Sizes& sizes) {
   return sizes.queries == 1 || sizes.group * sizes.queries <= 2 * decode_rows(sizes);
 }
 
+std::vector<Tiling> tilings(const Features& f, const Sizes& sizes, const Limits& limits) {
+  std::vector<Tiling> all;
+  for (const int rows : kHopperRows)
+    if (all.empty() || has_choice_of_rows(f)) all.push_back(tiling_for(f, sizes, limits, rows));
+  return all;
+}
+
 Plan make_plan(const Features& f, const Sizes& sizes, const Limits& limits) {
   if (limits.capability < 80)
     throw std::runtime_error(
@@ -118,9 +137,7 @@ Plan make_plan(const Features& f, const Sizes& sizes, const Limits& limits) {
         "; use the CPU provider, or run the model without the library");
   if (std::max(sizes.queries * sizes.group, sizes.keys) > kLongest)
     throw std::runtime_error("the CUDA kernel takes at most 2^29 keys, and rows for a KV head");
-  std::optional<Tiling> hopper;
-  if (!is_decoding(sizes)) hopper = hopper_tiling(f, sizes, limits);
-  const Tiling tiling = hopper ? *hopper : mma_tiling(f, sizes, limits);
+  const Tiling tiling = tiling_for(f, sizes, limits, hopper_rows(f, sizes, limits));
 
   const Index pack = tiling.path == kDecode ? sizes.group : 1;
   const Index units = sizes.kv_heads * sizes.group / pack, rows = sizes.queries * pack;
@@ -143,11 +160,12 @@ Plan make_plan(const Features& f, const Sizes& sizes, const Limits& limits) {
       uneven ? ceil_div(sizes.batch * units, ceil_div(sizes.batch * units, fitting)) : 1;
 
   const auto narrow = [](Index number) { return static_cast<int>(number); };
-  return {tiling,
-          {narrow(units), narrow(pack), narrow(rows), narrow(row_tiles), narrow(key_tiles),
-           narrow(splits), narrow(tiles * splits), narrow(section)},
-          narrow(hopper ? std::min(tiles * splits, slots) : tiles * splits * chunks),
-          key_tiles > 1 && tiles * key_tiles >= 4 * slots};
+  return {
+      tiling,
+      {narrow(units), narrow(pack), narrow(rows), narrow(row_tiles), narrow(key_tiles),
+       narrow(splits), narrow(tiles * splits), narrow(section)},
+      narrow(tiling.path == kHopper ? std::min(tiles * splits, slots) : tiles * splits * chunks),
+      key_tiles > 1 && tiles * key_tiles >= 4 * slots};
 }
 
 }  // namespace fusion_pass::cuda

@@ -1,6 +1,8 @@
 // Tiles and the work split, from a device's limits. Nothing here touches a device.
 #pragma once
 
+#include <vector>
+
 #include "cuda/arguments.h"
 #include "cuda/variant.h"
 
@@ -25,6 +27,9 @@ struct Plan {
 
 // With so few rows to a KV head, reading K and V is all the work.
 bool is_decoding(const Sizes& sizes);
+
+// Every tiling that a call may get if its batch, its keys or the multiprocessors were other.
+std::vector<Tiling> tilings(const Features& features, const Sizes& sizes, const Limits& limits);
 
 // Whatever the lengths, a node's tiling is one of at most four.
 Plan make_plan(const Features& features, const Sizes& sizes, const Limits& limits);

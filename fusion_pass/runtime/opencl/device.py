@@ -11,6 +11,8 @@ _CONTEXT_DEVICES = 0x1081
 _COMPUTE_UNITS, _WORK_GROUP, _LOCAL_MEMORY, _EXTENSIONS = 0x1002, 0x1004, 0x1023, 0x1030
 
 MODEST = Limits(local_memory=16 << 10, work_group=64, compute_units=1, registers=128)
+# For a GPU that is not at hand. OpenCL promises 32 KB, and Intel's smallest have 24 units.
+COMMON = Limits(local_memory=32 << 10, work_group=128, compute_units=24, registers=128)
 
 
 def limits_of(context: int) -> Limits:

@@ -1,0 +1,45 @@
+"""The files of a bundle for OpenVINO."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from fusion_pass.bundle.folder import copy_program
+from fusion_pass.graph.ov_save import save
+from fusion_pass.lower.ov_op import VERSION, fused_ops
+from fusion_pass.ov_import import OvModel, release
+from fusion_pass.runtime.opencl.device import COMMON
+from fusion_pass.runtime.ov_compile import decompress, device_limits, has_halves, is_gpu
+from fusion_pass.runtime.ov_kernel import Variant, kernels_in
+
+MODEL = "model.xml"
+
+
+def write(model: OvModel, folder: Path, device: str | None) -> dict[str, Any]:
+    """Changes the model, to fit `device` if that is a GPU. Returns its part of the manifest."""
+    facts: dict[str, Any] = {
+        "model": MODEL,
+        "runtime": {"name": "openvino", "made_with": release()},
+    }
+    if next(fused_ops(model), None) is None:
+        save(model, folder / MODEL)
+        copy_program("openvino", folder)
+        return facts
+    gpu = device if device and is_gpu(device) else None
+    if not gpu or not has_halves(gpu):
+        decompress(model)
+    limits = device_limits(gpu) if gpu else COMMON
+    with kernels_in(model, limits) as kernels:
+        save(model, folder / MODEL)
+        config = kernels.write(folder)
+        (folder / "variants.inc").write_text("".join(map(_declaration, kernels.variants)), "utf-8")
+    copy_program("openvino", folder, "extension.cpp")
+    return facts | {"op_version": int(VERSION), "opencl": {"config": config.name, **asdict(limits)}}
+
+
+def _declaration(variant: Variant) -> str:
+    """For extension.cpp. Nothing in it comes from the model's names."""
+    orders = ", ".join(f'"{layout.order}"' for layout in variant.attention.layouts)
+    return f"VARIANT({variant.name}, {orders})\n"

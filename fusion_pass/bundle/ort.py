@@ -1,0 +1,34 @@
+"""The files of a bundle for ONNX Runtime."""
+
+from __future__ import annotations
+
+import platform
+import shutil
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from fusion_pass.bundle.folder import copy_program
+from fusion_pass.graph.onnx_save import save
+from fusion_pass.lower.native_op import VERSION, precisions
+from fusion_pass.runtime.library import library_path
+from fusion_pass.runtime.ort import OLDEST_RELEASE, installed_release
+
+MODEL, LIBRARY = "model.onnx", "libfusion_pass.so"
+
+
+def write(model: onnx.ModelProto, folder: Path) -> dict[str, Any]:
+    """Returns its part of the manifest."""
+    save(model, folder / MODEL)
+    copy_program("ort", folder)
+    made_with, oldest = (
+        release and ".".join(map(str, release)) for release in (installed_release(), OLDEST_RELEASE)
+    )
+    runtime = {"name": "onnxruntime", "made_with": made_with, "oldest": oldest}
+    facts: dict[str, Any] = {"model": MODEL, "runtime": runtime}
+    if precisions(model):
+        shutil.copy(library_path(), folder / LIBRARY)
+        system = f"{platform.system()} {platform.machine()} {' '.join(platform.libc_ver())}"
+        facts |= {"op_version": VERSION, "library": {"file": LIBRARY, "platform": system.strip()}}
+    return facts

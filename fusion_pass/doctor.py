@@ -1,0 +1,113 @@
+"""What this machine has that fusion-pass can use, and what to install for the rest."""
+
+from __future__ import annotations
+
+import platform
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from importlib.metadata import PackageNotFoundError, version
+
+from fusion_pass.errors import FusionPassError, MissingRuntimeError, brief
+from fusion_pass.runtime import cuda, library, ort
+
+_OLDEST_GPU = 80
+
+
+@dataclass(frozen=True)
+class Finding:
+    topic: str
+    text: str
+    is_ready: bool = True
+
+
+def examine() -> Iterator[Finding]:
+    """A part that is missing or broken is a finding, never an error."""
+    checks: dict[str, Callable[[], str]] = {
+        "fusion-pass": _package,
+        "Kernel library": library.library_path,
+        "Instruction set": _instruction_set,
+        "ONNX Runtime": _onnx_runtime,
+        "NVIDIA GPUs": _nvidia_gpus,
+        "CUDA provider": _cuda_provider,
+        "NVRTC": cuda.nvrtc_release,
+        "OpenVINO": _openvino,
+        "OpenVINO GPUs": _openvino_gpus,
+    }
+    for topic, check in checks.items():
+        try:
+            yield Finding(topic, check())
+        except (FusionPassError, OSError, RuntimeError) as error:
+            yield Finding(topic, brief(error, 400), is_ready=False)
+
+
+def own_release() -> str:
+    return _release("fusion-pass") or "not installed"
+
+
+def _release(package: str) -> str | None:
+    try:
+        return version(package)
+    except PackageNotFoundError:
+        return None
+
+
+def _package() -> str:
+    others = f"onnx {_release('onnx')}, onnx-ir {_release('onnx-ir')}"
+    system = f"{platform.system()} {platform.machine()}"
+    return f"{own_release()}, with {others}, on Python {platform.python_version()}, {system}"
+
+
+def _instruction_set() -> str:
+    chosen, usable = library.instruction_set(), library.instruction_sets()
+    if chosen not in usable:
+        raise MissingRuntimeError(f"FUSION_PASS_ISA is {chosen}, but must be one of {usable}")
+    bf16 = "" if library.has_bf16_products() else "; without avx512bf16, bf16 gains no speed"
+    return f"{chosen}, of {', '.join(usable)}{bf16}"
+
+
+def _onnx_runtime() -> str:
+    runtime = ort.onnxruntime()
+    if _release("onnxruntime") and _release("onnxruntime-gpu"):
+        raise MissingRuntimeError(f"its two packages overwrite each other; {ort.REINSTALL} one")
+    if (ort.installed_release() or ()) < ort.OLDEST_RELEASE:
+        raise MissingRuntimeError(f"{runtime.__version__} is too old; upgrade it to 1.23 or later")
+    ort.register(runtime.SessionOptions())
+    providers = (x.removesuffix("ExecutionProvider") for x in runtime.get_available_providers())
+    return f"{runtime.__version__}, with the providers {', '.join(providers)}"
+
+
+def _nvidia_gpus() -> str:
+    gpus = cuda.gpus()
+    found = ", ".join(f"{name} (sm_{capability})" for name, capability in gpus)
+    if all(capability < _OLDEST_GPU for _, capability in gpus):
+        raise MissingRuntimeError(f"{found or 'none'}; our kernel needs sm_{_OLDEST_GPU} or newer")
+    return f"{found}, with a driver for CUDA {cuda.driver_release()}"
+
+
+def _cuda_provider() -> str:
+    if ort.installed_release() is None:
+        raise MissingRuntimeError('the extra "fusion-pass[cuda]" brings it')
+    ort.require_cuda()
+    return "starts"
+
+
+def _openvino() -> str:
+    from fusion_pass.ov_import import release
+    from fusion_pass.runtime.ov_read import core
+
+    return f"{release()}, with the devices {', '.join(core().available_devices)}"
+
+
+def _openvino_gpus() -> str:
+    try:
+        from fusion_pass.runtime.ov_compile import is_gpu
+        from fusion_pass.runtime.ov_read import core
+    except MissingRuntimeError as error:
+        raise MissingRuntimeError("they need OpenVINO") from error
+    names = filter(is_gpu, core().available_devices)
+    if gpus := [f"{name}: {core().get_property(name, 'FULL_DEVICE_NAME')}" for name in names]:
+        return ", ".join(gpus)
+    raise MissingRuntimeError(
+        "none; the plugin needs libOpenCL.so.1 and the GPU's OpenCL driver, which for Intel's is "
+        "the package intel-opencl-icd"
+    )

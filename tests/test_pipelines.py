@@ -1,0 +1,125 @@
+"""Beside other people's tools: onnx_ir's passes, and ONNX Runtime's optimiser and quantiser."""
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import onnxruntime
+import pytest
+from onnx_ir.passes.common import CommonSubexpressionEliminationPass, RemoveUnusedNodesPass
+from onnxruntime.quantization import quantize_dynamic
+from onnxruntime.transformers.optimizer import optimize_model
+
+import fusion_pass
+from fusion_pass.verify.compare import difference
+from fusion_pass.verify.samples import Trial
+from models import exported
+from models.net import MIN, Net
+from tests.support import accepted_feed, assert_close, normal, op_counts, run
+
+SOURCE = "llama.dynamo.sdpa.tf5"
+
+
+@pytest.mark.parametrize(
+    ("target", "op"), [("native", "SDPA"), ("onnx", "Attention"), ("ort", "MultiHeadAttention")]
+)
+def test_the_pass_runs_among_others_and_leaves_its_input_alone(target, op):
+    source = exported.load(SOURCE)
+    model, fuser = ir.from_proto(source), fusion_pass.FuseAttentionPass(target)
+    before = ir.to_proto(model)
+    steps = ir.passes.Sequential(
+        fuser, CommonSubexpressionEliminationPass(), RemoveUnusedNodesPass()
+    )
+    result = steps(model)
+    fused, feed = ir.to_proto(result.model), accepted_feed(source, Trial(2, 11, "left"))
+    assert result.modified and op_counts(fused)[op] == fuser.report.fused == 2
+    assert ir.to_proto(model) == before
+    for library in (True, False):
+        assert_close(run(fused, feed, library=library), run(source, feed), 1e-4)
+    assert not fuser(result.model).modified
+
+
+def test_the_pass_leaves_external_weights_on_disk(tmp_path):
+    onnx.save(exported.load(SOURCE), tmp_path / "a.onnx", save_as_external_data=True)
+    fused = fusion_pass.FuseAttentionPass()(ir.load(tmp_path / "a.onnx")).model
+    weights = [value.const_value for value in fused.graph.initializers.values()]
+    assert all(isinstance(x, ir.ExternalTensor) for x in weights if x.nbytes > 2048)
+    (tmp_path / "b").mkdir()
+    ir.save(fused, tmp_path / "b/b.onnx", external_data="b.data")
+    feed = accepted_feed(exported.load(SOURCE), Trial(2, 11, "right"))
+    assert_close(run(tmp_path / "b/b.onnx", feed), run(tmp_path / "a.onnx", feed), 1e-4)
+
+
+def test_the_pass_refuses_a_target_that_is_not_onnx():
+    with pytest.raises(fusion_pass.OptionError, match="writes ONNX"):
+        fusion_pass.FuseAttentionPass("openvino")
+
+
+def bert():
+    """Two layers, spelled so that ONNX Runtime's optimiser finds their attention."""
+    net, seeds = Net(17), iter(range(99))
+
+    def linear(x):
+        return net.Add(
+            normal(32, seed=next(seeds)), net.MatMul(x, normal(32, 32, seed=next(seeds)) / 6)
+        )
+
+    def norm(x):
+        return net.LayerNormalization(x, np.ones(32, np.float32), normal(32), axis=-1, epsilon=1e-5)
+
+    x = norm(net.input("x", ["batch", "length", 32]))
+    real = net.unsqueeze(net.unsqueeze(net.input("mask", ["batch", "length"], np.int64), 1), 2)
+    bias = net.Mul(net.Sub(1.0, net.cast(real)), MIN)
+    for _ in range(2):
+        q, k, v = (
+            net.Transpose(net.Reshape(linear(x), [0, 0, 4, 8]), perm=order)
+            for order in ([0, 2, 1, 3], [0, 2, 3, 1], [0, 2, 1, 3])
+        )
+        weights = net.Softmax(net.Add(net.Div(net.MatMul(q, k), 8**0.5), bias), axis=-1)
+        y = net.Reshape(net.Transpose(net.MatMul(weights, v), perm=[0, 2, 1, 3]), [0, 0, 32])
+        x = norm(net.Add(linear(y), x))
+    return net.model(x)
+
+
+def optimise(source, output):
+    optimize_model(str(source), "bert", 4, 32, opt_level=0).save_model_to_file(str(output))
+
+
+def quantise(source, output):
+    quantize_dynamic(source, output, extra_options={"DefaultTensorType": onnx.TensorProto.FLOAT})
+
+
+def resave(source, output):
+    """What the optimiser does first by default, in a session that lacks our library."""
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    options.optimized_model_filepath = str(output)
+    onnxruntime.InferenceSession(source, options)
+
+
+@pytest.mark.parametrize(
+    ("order", "ops"),
+    [
+        ("optimise fuse", 2),
+        ("fuse optimise", 2),
+        ("quantise fuse", 2),
+        ("fuse quantise", 2),
+        ("resave optimise fuse quantise", 2),
+        ("fuse optimise quantise", 2),
+        ("fuse resave optimise", 0),
+        ("optimise quantise fuse", 0),
+    ],
+)
+def test_the_optimiser_and_the_quantiser_may_run_before_or_after(tmp_path, order, ops):
+    feed = {"x": normal(2, 9, 32), "mask": (np.arange(9) < [[9], [4]]).astype(np.int64)}
+    want = run(bert(), feed)  # which loads our library, whose domain a saved model then imports
+    onnx.save(bert(), path := tmp_path / "source.onnx")
+    steps = {"optimise": optimise, "quantise": quantise, "resave": resave}
+    steps["fuse"] = lambda source, output: fusion_pass.fuse(source).save(output)
+    for step in order.split():
+        steps[step](path, path := tmp_path / f"{step}.onnx")
+    if "optimise fuse" in order:
+        assert op_counts(onnx.load(tmp_path / "optimise.onnx"))["Attention"] == 2
+    assert op_counts(onnx.load(path))["SDPA"] == ops
+    for library in (True, False):
+        got = run(path, feed, library=library, optimize=True)
+        assert difference(got, want) < (0.1 if "quantise" in order else 1e-5)
