@@ -62,7 +62,7 @@ class Standard(StockTarget):
         heads, rows = ("h", "gi") if folds else ("hg", "i")
         counts = size["h"] * (1 if folds else size["g"]), size["h"]
         fixed = all(isinstance(count, int) for count in counts) and _has_stated_width(call)
-        if fixed and sum(layout.order == "bshd" for layout in attention.layouts) > 2:
+        if fixed and call.orders.count("bshd") > 2:
             attributes["q_num_heads"], attributes["kv_num_heads"] = counts
             q, k, v, output = f"b {rows} {heads}d", "b j hd", "b j he", f"b {rows} {heads}e"
         else:

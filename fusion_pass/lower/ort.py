@@ -64,11 +64,11 @@ class Contributed(StockTarget):
 
 def _multi_head(call: StockCall) -> StockNode:
     """It has no grouped heads, so a group's become more rows, which spares copies of K and V."""
-    folds, attention = call.size["g"] != 1, call.attention
+    folds = call.size["g"] != 1
     attributes: dict[str, Any] = {"num_heads": call.size["h"], "scale": call.scale}
     if call.mask.causal and not folds:
         attributes |= {"unidirectional": 1, "mask_filter_value": ABSORBING}
-    is_split = attention.key.layout.order != "bshd" and call.size["d"] == call.size["e"]
+    is_split = call.orders[1] != "bshd" and call.size["d"] == call.size["e"]
     k, v = ("b h j d", "b h j e") if is_split else ("b j hd", "b j he")
     operands = call.query("b gi hd"), call.key(k), call.value(v)
     inputs = *operands, None, None, call.added(folded=folds)

@@ -83,4 +83,4 @@ class StockTarget(ABC):
             editor.model.opset_imports.setdefault(self.domain, 1)
 
     def _call(self, site: Site) -> StockCall:
-        return StockCall(site, halves=self.keeps_halves(site), loose=self._loose)
+        return StockCall(site, halves=self.keeps_halves(site), loose=self._loose, opset=self._opset)

@@ -10,13 +10,14 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
-from fusion_pass.attention import Layout, Operand
+from fusion_pass.attention import Layout, Operand, Term
 from fusion_pass.graph import recipe
 from fusion_pass.graph.expressions import FALSE, Algebra, equals
 from fusion_pass.graph.recipe import Recipe
 from fusion_pass.graph.sizes import Size, product
 from fusion_pass.graph.view import BOOL, FLOAT32, HALVES
-from fusion_pass.lower.additive import wants_zeros
+from fusion_pass.lower.additive import LOWEST, wants_zeros
+from fusion_pass.lower.compaction import OLDEST_OPSET, compaction, reordered
 from fusion_pass.lower.dense_mask import MaskJoiner, suits_halves, with_hiding_fills
 from fusion_pass.match.site import Site
 
@@ -26,7 +27,7 @@ _VALUE, _OUTPUT = _KEY | {"d": "e"}, _QUERY | {"d": "e"}
 
 
 class StockCall:
-    def __init__(self, site: Site, *, halves: bool, loose: bool) -> None:
+    def __init__(self, site: Site, *, halves: bool, loose: bool, opset: int) -> None:
         """With `halves`, 16-bit tensors may stay so. `loose` is as for `MaskJoiner.join`."""
         attention = site.attention
         if loose:
@@ -41,6 +42,11 @@ class StockCall:
         batch, heads, queries, width = _sizes(self._output)
         kv_heads = facts.stretched([_sizes(key)[1], _sizes(value)[1]])
         keys, depth = _sizes(key)[2:]
+        self._compaction = None
+        if loose and queries == keys and attention.sinks is None and opset >= OLDEST_OPSET:
+            self._compaction = compaction(self._algebra, attention.terms, batch, keys)
+        if self._compaction:
+            self.attention = attention = replace(attention, terms=(Term(right=0, fill=LOWEST),))
         self.mask = MaskJoiner(self._algebra, queries, keys).join(
             attention, halves=self.dtype in HALVES, loose=loose
         )
@@ -84,7 +90,11 @@ class StockCall:
     def output(self, spelling: str) -> Recipe:
         """With zeros where the source has them, and in the source's type and layout."""
         algebra, site, layout = self._algebra, self._site, self._output.layout
-        x = self._rearranged(self.raw_output(spelling), spelling, _spelling(layout, _OUTPUT))
+        x = self.raw_output(spelling)
+        if self._compaction:
+            x = reordered(self._rearranged(x, spelling, "bi hge"), self._compaction.back)
+            spelling = "bi hge"
+        x = self._rearranged(x, spelling, _spelling(layout, _OUTPUT))
         zeroes = wants_zeros(self.attention.terms, safe=site.safe)
         blank = _stored(self.mask.dead, layout) if zeroes else FALSE
         if self.attention.nan_guard:
@@ -94,11 +104,12 @@ class StockCall:
 
     def unspecified(self) -> Recipe | None:
         """As `OnnxTarget.unspecified`."""
-        if self.mask.padded is FALSE:
+        padded = self._compaction.padded if self._compaction else self.mask.padded
+        if padded is FALSE:
             return None
         output, result = self._output, self._site.result
         marks = (recipe.constant(x, result.dtype) for x in (float("nan"), 0))
-        rows = self._algebra("Where", _stored(self.mask.padded, output.layout), *marks)
+        rows = self._algebra("Where", _stored(padded, output.layout), *marks)
         return recipe.reshape(recipe.expand(rows, output.tensor.shape), result.shape)
 
     def _split(self, x: Operand[Recipe]) -> Operand[Recipe]:
@@ -136,7 +147,17 @@ class StockCall:
         return replace(x, tensor=recipe.concat([x.tensor, zeros], axis))
 
     def _respelled(self, x: Operand[Recipe], letters: Mapping[str, str], spelling: str) -> Recipe:
-        return self._rearranged(x.tensor, _spelling(x.layout, letters), spelling)
+        tensor, before = x.tensor, _spelling(x.layout, letters)
+        if self._compaction:
+            rows = "{b}{s} {h}{d}".format_map(letters)
+            tensor = reordered(self._rearranged(tensor, before, rows), self._compaction.forth)
+            before = rows
+        return self._rearranged(tensor, before, spelling)
+
+    @property
+    def orders(self) -> list[str]:
+        """Of the axes of Q, K, V and the output, as the op can have them without a copy."""
+        return ["bshd" if self._compaction else x.order for x in self.attention.layouts]
 
     def _rearranged(self, x: Recipe, before: str, after: str) -> Recipe:
         old, new = ([a for a in text if self.size.get(a, 1) != 1] for text in (before, after))

@@ -25,6 +25,7 @@ from tests.support import (
 
 OPS = {"onnx": "Attention", "ort": "MultiHeadAttention"}
 INEXPRESSIBLE = ("can only add", "soft cap", "number of heads")
+DECODERS = ("codegen", "falcon", "gpt_neo", "llama.dynamo.", "mistral", "mpt", "opt")
 PADDING = np.array([[1, 1, 1, 1, 0, 0], [0, 0, 1, 1, 1, 1], [0, 1, 0, 1, 1, 0], [0] * 6], bool)
 
 each_target = pytest.mark.parametrize("target", OPS)
@@ -171,6 +172,8 @@ def test_unspecified_padding_gives_the_causal_forms_and_the_same_real_rows(targe
     assert result.report.verification.input_sets == 3
     if target == "onnx" and installed_release() > (1, 23, 0):
         assert the_op(result)[1]["is_causal"] == 1
+    if target == "ort" and -1e4 not in fills:  # which would not be sure to hide a key
+        assert len(the_op(result)[0].input) == 7, "it has a mask"
     (want,) = run(widened(model), widened_feed(feed))
     for (got,) in stock_runs(result.model, feed):
         assert np.isfinite(got).all()
@@ -238,6 +241,18 @@ def test_random_spellings_keep_their_outputs(target, seed):
     for feed in case.feeds:
         got = run(result.model, feed, library=False, optimize=site.fused)
         assert_close(got, run(case.model, feed), tolerance=2e-3)
+
+
+@each_target
+@pytest.mark.parametrize("name", [n for n in exported.names() if n.startswith(DECODERS)])
+def test_with_unspecified_padding_real_decoders_keep_their_real_tokens(target, name):
+    model, feed = exported.load(name), accepted_feed(exported.load(name), Trial(3, 19, "left"))
+    result = fusion_pass.fuse(model, target, inputs=feed, unspecified_padding=True)
+    assert all(site.checked_on for site in result.report.sites) and result.report.fused == 2
+    got, want = run(result.model, feed, library=False, optimize=True)[0], run(model, feed)[0]
+    real = feed["attention_mask"][:, -got.shape[1] :].astype(bool)
+    assert np.isfinite(got).all() and not real.all()
+    assert_close([got[real]], [want[real]], 2e-2 if "fp16" in name else 1e-4)
 
 
 @each_target

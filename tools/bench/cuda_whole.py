@@ -37,7 +37,7 @@ def _rows(name: str, rounds: int) -> Iterator[list[str]]:
             outputs = [on_device(np.zeros((batch, length, width), dtype)) for _ in sessions]
             runs = [own.bound(feed, [out]) for own, out in zip(sessions, outputs, strict=True)]
             before, *others = (seconds.wall for seconds in medians(runs, rounds, {}))
-            want, *results = (output.cpu().numpy() for output in outputs)
+            want, *results = (x[feed["attention_mask"].bool()].cpu().numpy() for x in outputs)
             error = max(difference(got, want) for got in results)
             yield [
                 name,

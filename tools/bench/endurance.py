@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import os
 import re
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from functools import cache
+from multiprocessing import get_context
 from pathlib import Path
 
 import numpy as np
+import onnx
 
 import fusion_pass
-from fusion_pass.runtime.ort import CUDA, onnxruntime
+from fusion_pass.runtime.ort import CUDA, Runner, onnxruntime
 from fusion_pass.verify.compare import difference
 from models.full_sized import decoder
 from tools.bench.tables import print_table
@@ -34,25 +38,35 @@ def _megabytes(on_cuda: bool) -> list[str]:
     return [f"{resident * 1024 / 1e6:.1f}", *on_gpu]
 
 
+def _model() -> onnx.ModelProto:
+    return decoder(np.float32, layers=1, width=64, heads=4, kv_heads=2)
+
+
+@cache
+def _original() -> Runner:
+    return Runner(_model(), threads=1, library=False)
+
+
+def _error(seed: int, outputs: list[np.ndarray]) -> float:
+    """This runs in another process, so that the original's memory does not count."""
+    return difference(outputs, list(_original()(_feed(seed)).values()))
+
+
 def report(threads: int, on_cuda: bool) -> None:
-    model = decoder(np.float32, layers=1, width=64, heads=4, kv_heads=2)
     options = onnxruntime().SessionOptions()
     options.intra_op_num_threads = threads
-    # ONNX Runtime would otherwise keep a memory plan for each shape that it has ever seen.
-    options.enable_mem_pattern = False
     providers = [(CUDA, {"use_tf32": 0})] if on_cuda else None
-    fused = fusion_pass.ort_session(fusion_pass.fuse(model).model, providers, options=options)
-    options.enable_cpu_mem_arena = False  # the original's S×S tensors must not hide our growth
-    original = fusion_pass.ort_session(model, options=options)
-    assert not on_cuda or CUDA in fused.get_providers()
+    session = fusion_pass.ort_session(fusion_pass.fuse(_model()).model, providers, options=options)
+    assert not on_cuda or CUDA in session.get_providers()
+    judges = ProcessPoolExecutor(min(_CALLERS, os.cpu_count() or 1), get_context("spawn"))
 
     def error(seed: int) -> float:
-        return difference(fused.run(None, _feed(seed)), original.run(None, _feed(seed)))
+        return judges.submit(_error, seed, session.run(None, _feed(seed))).result()
 
-    with ThreadPoolExecutor(_CALLERS) as pool:
+    with judges, ThreadPoolExecutor(_CALLERS) as callers:
 
         def stage(index: int) -> list[str]:
-            worst = max(pool.map(error, range(index * _RUNS, (index + 1) * _RUNS)))
+            worst = max(callers.map(error, range(index * _RUNS, (index + 1) * _RUNS)))
             assert worst < 1e-4
             return [f"{(index + 1) * _RUNS:,}", f"{worst:.0e}", *_megabytes(on_cuda)]
 

@@ -201,8 +201,9 @@ class Field:
         return self._ort(name, "GQA", net.model(*results), feeds, shared=("past_k", "past_v"))
 
     def openvino(self, precision: str) -> Iterator[Entrant]:
-        import openvino as ov
-        import openvino.opset13 as ops
+        from fusion_pass.ov_import import ov
+
+        ops = ov.opset13
 
         core, row = ov.Core(), self._row
         config = {

@@ -20,6 +20,7 @@ if library:
 onnxruntime.InferenceSession(path, options).run(None, feed)
 """,
     "openvino": """
+sys.modules["openvino_telemetry"] = None
 import openvino
 config = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads}
 openvino.Core().compile_model(path, "CPU", config)(feed)

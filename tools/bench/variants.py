@@ -46,8 +46,9 @@ def conversions(model: onnx.ModelProto, mode: str = "fp32") -> Iterator[onnx.Mod
 
 
 def _time(runners: list[Runner], feed: Feed, rounds: int) -> tuple[list[float], list[float]]:
-    """Each one's seconds, and its difference from the first."""
-    outputs = [run(feed) for run in runners]
+    """Each one's seconds, and its difference from the first at the real tokens."""
+    real = feed["attention_mask"].astype(bool)
+    outputs = [next(iter(run(feed).values()))[real] for run in runners]
     seconds = medians([partial(run, feed) for run in runners], rounds)
     return seconds, [difference(output, outputs[0]) for output in outputs]
 
@@ -94,8 +95,9 @@ def orders(threads: int, rounds: int) -> None:
             runners.append(Runner(load(path), optimize=True, threads=threads))
     long, errors = _time(runners, sentences(8, 512), rounds)
     short, _ = _time(runners, sentences(1, 16), 30 * rounds)
+    assert all(x < 1e-4 for x, order in zip(errors, _ORDERS, strict=True) if "quant" not in order)
     rows = (
-        [order.replace(" ", ", ") or "none", milliseconds(a), milliseconds(b), f"{error:.0e}"]
-        for order, a, b, error in zip(_ORDERS, long, short, errors, strict=True)
+        [order.replace(" ", ", ") or "none", milliseconds(a), milliseconds(b)]
+        for order, a, b in zip(_ORDERS, long, short, strict=True)
     )
-    print_table(["Steps", "8 × 512, padded", "1 × 16", "Difference"], rows)
+    print_table(["Steps", "8 × 512, padded", "1 × 16"], rows)

@@ -100,14 +100,14 @@ def _files(subject: Subject, folder: Path) -> dict[str, Path]:
 
 def _runner(entrant: str, path: Path, threads: int) -> Callable[[Feed], np.ndarray]:
     if entrant == "OpenVINO":
-        import openvino
+        from fusion_pass.ov_import import ov
 
         config = {
             "INFERENCE_PRECISION_HINT": "f32",
             "INFERENCE_NUM_THREADS": threads,
             "ENABLE_CPU_PINNING": False,
         }
-        request = openvino.Core().compile_model(path, "CPU", config).create_infer_request()
+        request = ov.Core().compile_model(path, "CPU", config).create_infer_request()
         return lambda feed: request.infer(feed, share_inputs=True, share_outputs=True)[0]
     options = session_options(threads)
     options.add_session_config_entry("session.force_spinning_stop", "1")  # between runs only
