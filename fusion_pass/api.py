@@ -7,12 +7,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import onnx
-
 from fusion_pass import pipeline
 from fusion_pass.errors import SaveError
+from fusion_pass.formats.outputs import output_for
 from fusion_pass.graph.sources import ModelSource
-from fusion_pass.outputs import OnnxOutput, OpenVinoOutput
 from fusion_pass.report import Report
 from fusion_pass.verify.given import Inputs
 
@@ -20,10 +18,9 @@ from fusion_pass.verify.given import Inputs
 class Result:
     """A fused model and the report on it."""
 
-    def __init__(self, proto: Any, report: Report, source: ModelSource) -> None:
+    def __init__(self, model: Any, report: Report, source: ModelSource) -> None:
         self.report = report
-        kind = OnnxOutput if isinstance(proto, onnx.ModelProto) else OpenVinoOutput
-        self._output = kind(proto, source)
+        self._output = output_for(model, source)
 
     @property
     def model(self) -> Any:

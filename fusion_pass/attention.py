@@ -6,7 +6,7 @@ docs/op.md specifies the meaning, and reference.py computes it.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Any, Generic, Literal, TypeVar
@@ -16,6 +16,7 @@ U = TypeVar("U")
 
 Precision = Literal["fp32", "fast", "bf16", "fp16"]
 MAX_TERMS = 8
+ABSORBING = -1e30  # adding this to a score gives the same as putting it in the score's place
 
 
 @dataclass(frozen=True)
@@ -30,13 +31,15 @@ class Layout:
         """The Transpose that takes the stored axes to batch, heads, sequence and features."""
         return [self.order.index(axis) for axis in "bhsd"]
 
+    def logical(self, shape: Sequence[Any], divide: Callable[[Any, int], Any]) -> list[Any]:
+        """A stored shape as batch, heads, sequence and features."""
+        heads = self.merged_heads
+        split = [*shape[:2], heads, divide(shape[2], heads)] if heads else [*shape]
+        return [split[axis] for axis in self.to_logical]
+
     @property
     def to_stored(self) -> list[int]:
         return ["bhsd".index(axis) for axis in self.order]
-
-    def __str__(self) -> str:
-        axes = ",".join(self.order.upper())
-        return f"[{axes.replace('H,D', 'H*D') if self.merged_heads else axes}]"
 
 
 @dataclass(frozen=True)
@@ -77,6 +80,11 @@ class Term(Generic[T]):
     def tensors(self) -> tuple[T | None, ...]:
         return self.bias, self.mask, self.slopes, self.offset
 
+    @property
+    def hides(self) -> bool:
+        """Whether a key that is not kept has no weight beside one that is, whatever the scores."""
+        return self.action is not Action.FLOOR and self.fill <= ABSORBING
+
 
 @dataclass(frozen=True)
 class Attention(Generic[T]):
@@ -100,6 +108,11 @@ class Attention(Generic[T]):
         operands = (self.query.tensor, self.key.tensor, self.value.tensor)
         terms = (tensor for term in self.terms for tensor in term.tensors)
         return (*operands, self.scales, self.sinks, *terms)
+
+    @property
+    def extras(self) -> list[T]:
+        """The tensors beside Q, K and V, all of which broadcast against the scores."""
+        return [tensor for tensor in self.tensors[3:] if tensor is not None]
 
     @property
     def layouts(self) -> tuple[Layout, ...]:

@@ -6,7 +6,8 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from fusion_pass.graph.onnx_builder import Builder, Names
+from fusion_pass.graph.names import Names
+from fusion_pass.graph.onnx_builder import Builder
 from fusion_pass.graph.view import BOOL, FLOAT32
 
 _OPSET, _VOCABULARY = 18, 1000

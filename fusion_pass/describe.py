@@ -25,12 +25,12 @@ def describe(attention: Attention[Recipe]) -> str:
 
 
 def _heads_and_features(operand: Operand[Recipe]) -> tuple[str, str]:
-    shape, layout = operand.tensor.shape, operand.layout
-    sizes: tuple[Size | None, Size | None] = shape[layout.order.index("h")], shape[-1]
-    if layout.merged_heads:
-        sizes = layout.merged_heads, divide(shape[-1], layout.merged_heads)
-    heads, features = (str(size) if isinstance(size, int) else "?" for size in sizes)
-    return heads, features
+    _, heads, _, features = operand.layout.logical(operand.tensor.shape, divide)
+    return _text(heads), _text(features)
+
+
+def _text(size: Size | None) -> str:
+    return str(size) if isinstance(size, int) else "?"
 
 
 def _words(term: Term[Recipe]) -> Iterator[str]:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import platform
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from importlib.metadata import PackageNotFoundError, version
 
 from fusion_pass.errors import FusionPassError, MissingRuntimeError, brief
+from fusion_pass.releases import own_release, release_of
 from fusion_pass.runtime import cuda, library, ort
 
 _OLDEST_GPU = 80
@@ -40,19 +40,8 @@ def examine() -> Iterator[Finding]:
             yield Finding(topic, brief(error, 400), is_ready=False)
 
 
-def own_release() -> str:
-    return _release("fusion-pass") or "not installed"
-
-
-def _release(package: str) -> str | None:
-    try:
-        return version(package)
-    except PackageNotFoundError:
-        return None
-
-
 def _package() -> str:
-    others = f"onnx {_release('onnx')}, onnx-ir {_release('onnx-ir')}"
+    others = f"onnx {release_of('onnx')}, onnx-ir {release_of('onnx-ir')}"
     system = f"{platform.system()} {platform.machine()}"
     return f"{own_release()}, with {others}, on Python {platform.python_version()}, {system}"
 
@@ -67,10 +56,11 @@ def _instruction_set() -> str:
 
 def _onnx_runtime() -> str:
     runtime = ort.onnxruntime()
-    if _release("onnxruntime") and _release("onnxruntime-gpu"):
+    if release_of("onnxruntime") and release_of("onnxruntime-gpu"):
         raise MissingRuntimeError(f"its two packages overwrite each other; {ort.REINSTALL} one")
     if (ort.installed_release() or ()) < ort.OLDEST_RELEASE:
-        raise MissingRuntimeError(f"{runtime.__version__} is too old; upgrade it to 1.23 or later")
+        oldest = ".".join(map(str, ort.OLDEST_RELEASE))
+        raise MissingRuntimeError(f"{runtime.__version__} is too old; upgrade to {oldest} or later")
     ort.register(runtime.SessionOptions())
     providers = (x.removesuffix("ExecutionProvider") for x in runtime.get_available_providers())
     return f"{runtime.__version__}, with the providers {', '.join(providers)}"
@@ -100,7 +90,7 @@ def _openvino() -> str:
 
 def _openvino_gpus() -> str:
     try:
-        from fusion_pass.runtime.ov_compile import is_gpu
+        from fusion_pass.runtime.ov_devices import is_gpu
         from fusion_pass.runtime.ov_read import core
     except MissingRuntimeError as error:
         raise MissingRuntimeError("they need OpenVINO") from error

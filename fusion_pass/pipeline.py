@@ -68,7 +68,9 @@ def analyse(
     found = [site for site in found if not draft.is_settled(site.anchor)]
     report = Report(name_of(source), draft.target, [_entry(site) for site in found])
     if count := draft.fused_already:
-        report.notes.append(f"the {count} fused ops that it has already are left as they are")
+        report.notes.append(
+            f"the {count} fused ops that it has already are left as they are, precision too"
+        )
     return Analysis(draft, [site for site in found if isinstance(site, Site)], report)
 
 
@@ -112,7 +114,7 @@ def run(source: ModelSource, options: Options, progress: Progress = silent) -> t
             evidence.source, view, pairs, given, evidence.faster_modes, options.tolerance, progress
         )
         chosen = verifier.verify(evidence.fused, report)
-    report.notes += draft.precision_notes({entry.precision for entry in entries})
+    report.notes += draft.model_notes({entry.precision for entry in entries})
     return draft.finish(chosen), report
 
 

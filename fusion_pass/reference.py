@@ -29,7 +29,7 @@ def scores(attention: Attention[Array]) -> Array:
         result = result * attention.scales
     if attention.softcap:
         result = attention.softcap * np.tanh(result / attention.softcap)
-    extras = (tensor.shape for tensor in attention.tensors[3:] if tensor is not None)
+    extras = (tensor.shape for tensor in attention.extras)
     result = np.broadcast_to(result, np.broadcast_shapes(result.shape, *extras))
     for term in attention.terms:
         result = _apply(term, result)

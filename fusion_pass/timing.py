@@ -13,9 +13,8 @@ import numpy as np
 from fusion_pass.errors import ModelError
 from fusion_pass.formats.pair import open_pair
 from fusion_pass.graph.sources import ModelSource, name_of
-from fusion_pass.graph.view import Unknown
+from fusion_pass.graph.view import Feed, Unknown
 from fusion_pass.progress import Progress, silent
-from fusion_pass.runtime.ort import Feed
 from fusion_pass.verify.compare import difference
 from fusion_pass.verify.given import Inputs, read_inputs
 from fusion_pass.verify.samples import Sampler, Trial
@@ -52,7 +51,7 @@ def time_models(
     threads: int,
     runs: int,
     progress: Progress,
-    device: str | None = None,
+    device: str | None,
 ) -> Timing:
     progress("Loading", 0, 0)
     pair = open_pair(a, b, device)

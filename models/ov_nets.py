@@ -40,9 +40,9 @@ def stateful(name: str) -> OvModel:
     return ov.Model([first], assigns, [*kept, beams]).clone()
 
 
-def operands(heads: int = 4, kv_heads: int = 4, size: int = 8) -> list[OvNode]:
-    counts = {"q": heads, "k": kv_heads, "v": kv_heads}
-    return [ops.parameter([-1, n, -1, size], np.float32, name=name) for name, n in counts.items()]
+def operands(kv_heads: int = 4) -> list[OvNode]:
+    counts = {"q": 4, "k": kv_heads, "v": kv_heads}
+    return [ops.parameter([-1, n, -1, 8], np.float32, name=name) for name, n in counts.items()]
 
 
 def attention(

@@ -1,17 +1,22 @@
 """What most tests share: running a model, and checking a fusion against its source."""
 
+import functools
 from collections import Counter
 from dataclasses import replace
 
 import numpy as np
 import onnx
 import onnxruntime
+import pytest
+from typer.testing import CliRunner
 
 import fusion_pass
 from fusion_pass import ModelError
-from fusion_pass.graph.onnx_load import graphs
+from fusion_pass.cli import app
+from fusion_pass.graph.onnx_proto import graphs
 from fusion_pass.pipeline import analyse
 from fusion_pass.runtime.ort import Runner
+from fusion_pass.verify.onnx_variants import exposing
 from fusion_pass.verify.samples import Sampler
 from models.net import Net
 
@@ -27,6 +32,25 @@ def run(model, feed, *, library=True, optimize=False):
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model)
     return onnxruntime.InferenceSession(source, options).run(None, feed)
+
+
+def command(*arguments):
+    return CliRunner().invoke(app, [*map(str, arguments)], catch_exceptions=False)
+
+
+@functools.cache
+def _loads_opset(opset):
+    net = Net(opset)
+    try:
+        Runner(net.model(net.Neg(net.input("x", [1]))))
+    except ModelError:
+        return False
+    return True
+
+
+def require_opset(opset):
+    if not _loads_opset(opset):
+        pytest.skip(f"ONNX Runtime {onnxruntime.__version__} loads no model of opset {opset}")
 
 
 def nodes(model):
@@ -68,6 +92,10 @@ def accepted_feed(model, trial):
             continue
         return feed
     raise AssertionError("the model accepts none of the generated inputs")
+
+
+def causal(net):
+    return net.Less(net.distance("q", "k"), 1)
 
 
 def plain_attention(opset=18):
@@ -116,11 +144,5 @@ def description(result):
 
 def is_linear(model, feed, length):
     """Whether no tensor that the model computes has two axes of this length."""
-    probe = onnx.ModelProto()
-    probe.CopyFrom(model)
-    known = {value.name for value in probe.graph.output}
-    for node in probe.graph.node:
-        probe.graph.output.extend(
-            onnx.ValueInfoProto(name=n) for n in node.output if n and n not in known
-        )
+    probe = exposing(model, (name for node in model.graph.node for name in node.output if name))
     return all(tensor.shape.count(length) < 2 for tensor in run(probe, feed))

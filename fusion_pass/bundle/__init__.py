@@ -13,7 +13,7 @@ from fusion_pass.bundle.sample import write_sample
 from fusion_pass.errors import OptionError
 from fusion_pass.formats import ONNX_TARGETS
 from fusion_pass.graph.sources import is_openvino
-from fusion_pass.progress import Progress, silent
+from fusion_pass.progress import Progress
 from fusion_pass.report import Report
 
 
@@ -21,8 +21,8 @@ def make_bundle(
     model: Path,
     folder: Path,
     options: pipeline.Options,
-    architectures: Sequence[str] = (),
-    progress: Progress = silent,
+    architectures: Sequence[str],
+    progress: Progress,
 ) -> Report:
     """Fuses whatever is not fused yet. `architectures` are those to compile for CUDA."""
     target = options.target or ("openvino-gpu" if is_openvino(model) else "native")
@@ -33,7 +33,7 @@ def make_bundle(
         fused, report = pipeline.run(model, replace(options, target=target), progress)
         progress("Saving", 0, 0)
         if target in ONNX_TARGETS:
-            facts = ort.write(fused, new)
+            facts = ort.write(fused, new, target)
             write_sample(new / ort.MODEL, new, options.inputs, report)
             if capabilities:
                 facts["cuda"] = cuda.write(fused, new, capabilities, report, progress)

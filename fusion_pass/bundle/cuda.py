@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -17,11 +18,12 @@ import onnx_ir as ir
 
 from fusion_pass.attention import Attention, Operand
 from fusion_pass.errors import OptionError
+from fusion_pass.graph.names import NATIVE_OP
 from fusion_pass.graph.onnx_convert import to_ir
 from fusion_pass.graph.onnx_view import read_view
 from fusion_pass.graph.sizes import Size, divide
-from fusion_pass.graph.view import FLOAT32, Array, DType, Node, Unknown, Value
-from fusion_pass.lower.native_op import described
+from fusion_pass.graph.view import Array, DType, Node, Unknown, Value
+from fusion_pass.op.onnx import described
 from fusion_pass.progress import Progress
 from fusion_pass.report import Report
 from fusion_pass.runtime.cuda import nvrtc_release
@@ -53,7 +55,7 @@ def write(
     jobs: dict[tuple[bytes, int], None] = {}
     skipped = []
     for node in read_view(to_ir(model, report.model)).all_nodes():
-        if node.op != "fusion_pass.SDPA":
+        if node.op != NATIVE_OP:
             continue
         try:
             for call, capability in product(list(_calls(node, model)), wanted):
@@ -89,7 +91,7 @@ def _calls(node: Node, model: onnx.ModelProto) -> Iterator[Attention[Array]]:
         raise Unknown("its head size is known only at run time")
     group = divide(heads, value_heads if key_heads == 1 else key_heads)
     dtype = _dtype(attention.query.tensor)
-    has_rows = any(_sizes(node, x)[2] != 1 for x in attention.tensors[3:] if x)
+    has_rows = any(_sizes(node, x)[2] != 1 for x in attention.extras)
     rows = _choices(None if queries == 1 and has_rows else queries, _LENGTHS)
     for count, i, j in product(_choices(group, _GROUPS), rows, _choices(keys, _LENGTHS)):
         if queries == keys and i != j and queries != 1:
@@ -121,10 +123,8 @@ def _sizes(node: Node, value: Value) -> tuple[Size, ...]:
 
 
 def _logical_sizes(node: Node, operand: Operand[Value]) -> list[Size]:
-    shape, heads = _sizes(node, operand.tensor), operand.layout.merged_heads
-    if heads:
-        shape = (*shape[1:3], heads, node.graph.facts.quotient(shape[3], heads, exact=True))
-    return [shape[axis] for axis in operand.layout.to_logical]
+    shape = _sizes(node, operand.tensor)[bool(operand.layout.merged_heads) :]
+    return operand.layout.logical(shape, partial(node.graph.facts.quotient, exact=True))
 
 
 def _dtype(value: Value) -> DType:
@@ -133,5 +133,5 @@ def _dtype(value: Value) -> DType:
     return value.dtype
 
 
-def _blank(shape: Sequence[int], dtype: DType = FLOAT32) -> Array:
+def _blank(shape: Sequence[int], dtype: DType) -> Array:
     return np.broadcast_to(np.zeros((), dtype), shape)

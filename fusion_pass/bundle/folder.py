@@ -11,9 +11,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from fusion_pass.doctor import own_release
 from fusion_pass.errors import SaveError, brief
 from fusion_pass.graph.files import uninterrupted, unused_name
+from fusion_pass.releases import own_release
 
 FORMAT = 1
 MANIFEST, CHECKSUMS = "manifest.json", "SHA256SUMS"
@@ -24,13 +24,13 @@ _TEMPLATES = Path(__file__).with_name("templates")
 def staging(folder: Path) -> Iterator[Path]:
     """An empty folder, whose files then take the place of those in `folder`."""
     final = Path(os.path.realpath(folder))
-    scratch = unused_name(final)
+    scratch = unused_name(final / "bundle" if os.path.isdir(final) else final)  # noqa: PTH112
     try:
         _require_replaceable(folder)
         (new := scratch / "new").mkdir(parents=True)
         try:
             yield new
-            _require_replaceable(folder)
+            _require_replaceable(folder, scratch.name)
             with uninterrupted():
                 _swap(new, final, scratch / "old")
         finally:
@@ -64,7 +64,7 @@ def _checksum(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _require_replaceable(folder: Path) -> None:
+def _require_replaceable(folder: Path, scratch: str | None = None) -> None:
     """It may be missing or empty, or hold a bundle that is as it was written."""
     if not os.path.lexists(folder):
         return
@@ -77,6 +77,8 @@ def _require_replaceable(folder: Path) -> None:
         listed, own = {}, set()
     for path in folder.rglob("*"):
         name = path.relative_to(folder).as_posix()
+        if name.partition("/")[0] == scratch:
+            continue
         is_own = name in own or any(other.startswith(f"{name}/") for other in listed)
         if is_own or (name in listed and path.is_file() and listed[name] == _checksum(path)):
             continue
@@ -90,12 +92,12 @@ def _swap(new: Path, final: Path, old: Path) -> None:
         new.rename(final)
         return
     old.mkdir()
-    moves = [(path, old / path.name) for path in final.iterdir()]
+    moves = [(path, old / path.name) for path in final.iterdir() if path != old.parent]
     moves += [(path, final / path.name) for path in new.iterdir()]
     for done, (source, destination) in enumerate(moves):
         try:
-            shutil.move(source, destination)
+            source.rename(destination)
         except OSError:
             for origin, moved in reversed(moves[:done]):
-                shutil.move(moved, origin)
+                moved.rename(origin)
             raise

@@ -8,10 +8,12 @@ from typing import Any
 
 from fusion_pass.bundle.folder import copy_program
 from fusion_pass.graph.ov_save import save
-from fusion_pass.lower.ov_op import VERSION, fused_ops
+from fusion_pass.graph.ov_walk import interface_names
+from fusion_pass.op.openvino import VERSION, fused_ops
 from fusion_pass.ov_import import OvModel, release
 from fusion_pass.runtime.opencl.device import COMMON
-from fusion_pass.runtime.ov_compile import decompress, device_limits, has_halves, is_gpu
+from fusion_pass.runtime.ov_compile import decompress
+from fusion_pass.runtime.ov_devices import device_limits, has_halves, is_gpu
 from fusion_pass.runtime.ov_kernel import Variant, kernels_in
 
 MODEL = "model.xml"
@@ -23,6 +25,8 @@ def write(model: OvModel, folder: Path, device: str | None) -> dict[str, Any]:
         "model": MODEL,
         "runtime": {"name": "openvino", "made_with": release()},
     }
+    facts["inputs"] = [interface_names(port)[0] for port in model.inputs]
+    facts["outputs"] = [interface_names(port)[0] for port in model.outputs]
     if next(fused_ops(model), None) is None:
         save(model, folder / MODEL)
         copy_program("openvino", folder)

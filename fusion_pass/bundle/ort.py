@@ -11,22 +11,27 @@ import onnx
 
 from fusion_pass.bundle.folder import copy_program
 from fusion_pass.graph.onnx_save import save
-from fusion_pass.lower.native_op import VERSION, precisions
+from fusion_pass.lower.onnx import oldest_runtime
+from fusion_pass.op.onnx import VERSION, precisions
 from fusion_pass.runtime.library import library_path
 from fusion_pass.runtime.ort import OLDEST_RELEASE, installed_release
 
 MODEL, LIBRARY = "model.onnx", "libfusion_pass.so"
 
 
-def write(model: onnx.ModelProto, folder: Path) -> dict[str, Any]:
+def write(model: onnx.ModelProto, folder: Path, target: str) -> dict[str, Any]:
     """Returns its part of the manifest."""
     save(model, folder / MODEL)
     copy_program("ort", folder)
+    needed = oldest_runtime(model) if target == "onnx" else OLDEST_RELEASE
     made_with, oldest = (
-        release and ".".join(map(str, release)) for release in (installed_release(), OLDEST_RELEASE)
+        release and ".".join(map(str, release)) for release in (installed_release(), needed)
     )
     runtime = {"name": "onnxruntime", "made_with": made_with, "oldest": oldest}
     facts: dict[str, Any] = {"model": MODEL, "runtime": runtime}
+    defaults = {tensor.name for tensor in model.graph.initializer}
+    facts["inputs"] = [value.name for value in model.graph.input if value.name not in defaults]
+    facts["outputs"] = [value.name for value in model.graph.output]
     if precisions(model):
         shutil.copy(library_path(), folder / LIBRARY)
         system = f"{platform.system()} {platform.machine()} {' '.join(platform.libc_ver())}"

@@ -31,16 +31,17 @@ from fusion_pass.cli.parameters import (
     precision_request,
 )
 from fusion_pass.cli.terminal import is_standard_output, progress_bar, say, short_errors, show
+from fusion_pass.comparison import verify_pair
 from fusion_pass.demo import demo_model
-from fusion_pass.doctor import examine, own_release
+from fusion_pass.doctor import examine
 from fusion_pass.errors import MissingRuntimeError, OptionError
 from fusion_pass.formats import ONNX_TARGETS
+from fusion_pass.formats.outputs import source_weights
 from fusion_pass.graph.files import atomically
 from fusion_pass.graph.sources import ModelSource, weights_file
-from fusion_pass.outputs import source_weights
+from fusion_pass.releases import own_release
 from fusion_pass.report import Report, render
 from fusion_pass.timing import time_models
-from fusion_pass.verify.pair import verify_pair
 from fusion_pass.verify.samples import Trial
 
 app = typer.Typer(
@@ -194,6 +195,7 @@ def bundle(
     site_precision: SitePrecisions = None,
     tolerance: Tolerance = pipeline.DEFAULT_TOLERANCE,
     inputs: Inputs = None,
+    report: ReportFile = None,
     verify: Verify = True,
     unspecified_padding: Padding = False,
 ) -> None:
@@ -203,14 +205,16 @@ def bundle(
     inputs. MODEL is fused first, unless it is already.
     """
     with short_errors():
+        _protect(report, model, None, inputs)
+        if report and Path(os.path.realpath(report)).is_relative_to(os.path.realpath(output)):
+            raise OptionError(f"{report}: the report must lie outside the bundle")
         precisions = precision_request(softmax_precision, site_precision)
         options = pipeline.Options(
             target, precisions, inputs, verify, tolerance, device, unspecified_padding
         )
         with progress_bar() as progress:
-            report = make_bundle(model, output, options, cuda_arch or (), progress)
-        show(render(report))
-        say(f"Wrote {output}. Its README.md says how to build and run it.")
+            found = make_bundle(model, output, options, cuda_arch or (), progress)
+        _publish(found, report, wrote=f"{output}. Its README.md says how to build and run it.")
 
 
 @app.command()
@@ -285,7 +289,9 @@ def _publish(report: Report, path: Path | None, *, wrote: str | None = None) -> 
 
 
 def main() -> None:
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so temporary files are removed
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) is not signal.SIG_IGN:  # as nohup has it
+            signal.signal(number, signal.default_int_handler)  # so temporary files are removed
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # or a closed pipe would exit as a mismatch does
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
     if isinstance(sys.stdout, io.TextIOWrapper):

@@ -14,10 +14,7 @@ TARGETS = (*ONNX_TARGETS, "openvino", "openvino-gpu")
 
 
 def open_draft(
-    source: ModelSource,
-    target: str | None = None,
-    device: str | None = None,
-    unspecified_padding: bool = False,
+    source: ModelSource, target: str | None, device: str | None, unspecified_padding: bool
 ) -> Draft:
     """`device` is the OpenVINO device that is to check the fused model."""
     if names_cuda(device):

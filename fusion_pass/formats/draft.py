@@ -50,5 +50,5 @@ class Draft(Protocol):
     def finish(self, modes: Mapping[str, str]) -> Any:
         """The model, in which the named ops have these precisions."""
 
-    def precision_notes(self, modes: Collection[str | None]) -> list[str]:
-        """Where the target does not compute as it was asked to."""
+    def model_notes(self, modes: Collection[str | None]) -> list[str]:
+        """For the report: above all, where the target does not compute as it was asked to."""

@@ -12,10 +12,10 @@ from fusion_pass.graph.ov_walk import all_nodes
 from fusion_pass.graph.sources import ModelSource, name_of
 from fusion_pass.graph.view import Node
 from fusion_pass.lower import openvino, openvino_gpu
-from fusion_pass.lower.ov_op import fused_ops, set_precisions
 from fusion_pass.match.site import Site
+from fusion_pass.op.openvino import fused_ops, set_precisions
 from fusion_pass.ov_import import OvModel
-from fusion_pass.runtime.ov_compile import is_gpu, require_device
+from fusion_pass.runtime.ov_devices import is_gpu, require_device
 from fusion_pass.runtime.ov_read import read
 from fusion_pass.verify.ov_excerpt import OpenVinoExcerpts
 from fusion_pass.verify.ov_subject import OpenVinoSubject
@@ -90,7 +90,7 @@ class OpenVinoDraft:
         set_precisions(self._model, modes)
         return self._model
 
-    def precision_notes(self, modes: Collection[str | None]) -> list[str]:
+    def model_notes(self, modes: Collection[str | None]) -> list[str]:
         notes = []
         if not self._is_stock:
             if {"bf16", "fp16"} & set(modes):

@@ -11,7 +11,7 @@ from fusion_pass.graph.onnx_load import load
 from fusion_pass.graph.onnx_view import read_view
 from fusion_pass.graph.sources import ModelSource, is_openvino, name_of
 from fusion_pass.graph.view import Graph
-from fusion_pass.lower.native_op import precisions
+from fusion_pass.op.onnx import precisions
 from fusion_pass.runtime.library import instruction_set
 from fusion_pass.runtime.ort import Runner, names_cuda, onnxruntime, require_cuda
 from fusion_pass.verify.onnx_subject import OnnxSubject
@@ -52,18 +52,18 @@ def open_pair(a: ModelSource, b: ModelSource, device: str | None) -> Pair:
 
 def _in_openvino(a: ModelSource, b: ModelSource, device: str) -> Pair:
     from fusion_pass.graph import ov_view
-    from fusion_pass.lower.ov_op import fused_ops
-    from fusion_pass.runtime import ov_compile, ov_read
+    from fusion_pass.op.openvino import fused_ops
+    from fusion_pass.runtime import ov_devices, ov_read, ov_runner
     from fusion_pass.verify.ov_subject import OpenVinoSubject
 
-    ov_compile.require_device(device)
+    ov_devices.require_device(device)
     (first, labels), (second, _) = ov_read.read(a), ov_read.read(b)
     subjects = OpenVinoSubject.of(first), OpenVinoSubject.of(second, device, like=first)
 
     def at_full_speed(which: int, threads: int) -> tuple[Run, str]:
         own = subjects[which]
         config = {"INFERENCE_NUM_THREADS": threads} if threads and device == "CPU" else {}
-        run = ov_compile.Runner(own.model, own.inputs, own.outputs, device, config)
+        run = ov_runner.Runner(own.model, own.inputs, own.outputs, device, config)
         return run, f"OpenVINO on {device}{run.precision()}"
 
     modes = [op.attention.precision for model in (first, second) for op in fused_ops(model)]

@@ -52,12 +52,12 @@ def atomically(path: Path) -> Iterator[BinaryIO]:
 
 @contextmanager
 def uninterrupted() -> Iterator[None]:
-    """Holds Ctrl-C and SIGTERM back until the end. Only the main thread ever sees them."""
+    """Holds Ctrl-C, SIGTERM and SIGHUP back until the end. Only the main thread ever sees them."""
     held: list[int] = []
     try:
         before = {
             number: signal.signal(number, lambda caught, _: held.append(caught))
-            for number in (signal.SIGINT, signal.SIGTERM)
+            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
         }
     except ValueError:
         before = {}

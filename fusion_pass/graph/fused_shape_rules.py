@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from fusion_pass.graph.names import NATIVE_OP
 from fusion_pass.graph.shape_rules import Inferred, infers, same_shape, shape_of
 from fusion_pass.graph.sizes import Shape
 from fusion_pass.graph.view import Node, Unknown, static
@@ -70,7 +71,7 @@ def split_heads(node: Node, index: int) -> Shape:
     return shape[0], heads, shape[1], node.graph.facts.quotient(shape[2], heads, exact=True)
 
 
-@infers("fusion_pass.SDPA")
+@infers(NATIVE_OP)
 def our_attention(node: Node) -> Inferred:
     """docs/op.md specifies it."""
     merged, facts = node.attributes["merged_heads"].numpy().tolist(), node.graph.facts

@@ -2,26 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
+from fusion_pass.graph.names import Names
 from fusion_pass.graph.view import INT64, DType, is_float
-
-
-class Names:
-    """Hands out names that a model does not use yet."""
-
-    def __init__(self, taken: Iterable[str | None] = (), prefix: str = "") -> None:
-        self._taken, self._prefix, self._count = set(taken), prefix, 0
-
-    def fresh(self, stem: str) -> str:
-        while (name := f"{self._prefix}{stem}_{self._count}") in self._taken:
-            self._count += 1
-        self._count += 1
-        return name
 
 
 class Builder:

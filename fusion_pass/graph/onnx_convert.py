@@ -11,10 +11,9 @@ import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
 from fusion_pass.errors import ModelError, brief
-from fusion_pass.graph.onnx_editor import all_graphs
-from fusion_pass.graph.onnx_load import graphs
+from fusion_pass.graph.names import DOMAIN
+from fusion_pass.graph.onnx_proto import graphs
 
-DOMAIN = "fusion_pass"
 MAX_INLINED_NODES = 5_000_000
 MAX_CALL_DEPTH = 64
 
@@ -41,7 +40,7 @@ def to_ir(proto: onnx.ModelProto, name: str) -> ir.Model:
     except ValueError as error:
         raise ModelError(f"{name}: its graph has a cycle") from error
     sparse = {tensor.values.name for tensor in proto.graph.sparse_initializer}
-    for graph in all_graphs(model):
+    for graph in model.graphs():
         for value in (*(v for node in graph for v in node.inputs), *graph.outputs):
             if value is None or value.producer() is not None or value.name in sparse:
                 continue

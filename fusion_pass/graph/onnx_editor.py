@@ -2,28 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection
 
 import onnx_ir as ir
 
-from fusion_pass.graph.onnx_builder import Builder, Names
+from fusion_pass.graph.names import PREFIX, Names
+from fusion_pass.graph.onnx_builder import Builder
 from fusion_pass.graph.onnx_view import live_nodes, standard_opset
 from fusion_pass.graph.recipe import Recipe
 from fusion_pass.graph.sizes import sources, symbol_of
 from fusion_pass.graph.view import DATA_INPUTS, Graph, Node, Value
 from fusion_pass.graph.writer import Writer
 
-PREFIX = "fusion_pass/"  # of the nodes and tensors that we add
-
-
-def all_graphs(model: ir.Model) -> Iterator[ir.Graph]:
-    yield model.graph
-    yield from model.graph.subgraphs()
-
 
 def fresh_names(model: ir.Model) -> Names:
     taken = [node.name for node in model.graph.all_nodes()]
-    for graph in all_graphs(model):
+    for graph in model.graphs():
         outputs = (value for node in graph for value in node.outputs)
         taken += [v.name for v in (*graph.inputs, *graph.initializers.values(), *outputs)]
     return Names(taken, prefix=PREFIX)
@@ -41,7 +35,6 @@ class Editor:
 
     def __init__(self, model: ir.Model, view: Graph) -> None:
         self.model, self._view, self._names = model, view, fresh_names(model)
-        self.kept: list[ir.Value] = []  # these stay, though no output needs them
         self._writers: dict[Graph, Writer[ir.Value]] = {}
         self._builders: dict[ir.Graph, Builder] = {}
         self._swaps: list[tuple[ir.Value, ir.Value]] = []
@@ -69,15 +62,16 @@ class Editor:
         self._swaps.append((old.handle, value))
         return value
 
-    def commit(self) -> None:
+    def commit(self, keep: Collection[ir.Value] = ()) -> None:
         self._swap()
         self._detach_shapes()
         self._swap()
-        self.remove_dead()
+        self.remove_dead(keep)
 
-    def remove_dead(self) -> None:
-        live = live_nodes(self.model.graph, self.kept)
-        graphs = list(all_graphs(self.model))
+    def remove_dead(self, keep: Collection[ir.Value] = ()) -> None:
+        """Removes the nodes and weights that neither the outputs nor `keep` need."""
+        live = live_nodes(self.model.graph, keep)
+        graphs = list(self.model.graphs())
         dead = [(graph, [node for node in graph if node not in live]) for graph in graphs]
         for _, nodes in dead:
             for node in nodes:

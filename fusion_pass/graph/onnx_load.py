@@ -6,10 +6,7 @@ path. So the proto needs no base folder, and costs no memory for them.
 
 from __future__ import annotations
 
-import math
 import os
-from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
 import onnx
@@ -18,9 +15,19 @@ from google.protobuf.message import DecodeError
 
 from fusion_pass.errors import ModelError, brief
 from fusion_pass.graph.files import require_weights
+from fusion_pass.graph.onnx_proto import (
+    PROTO_LIMIT,
+    Extent,
+    copy,
+    extent,
+    external_tensors,
+    graphs,
+    inline,
+    point_at,
+    tensor_bytes,
+)
 from fusion_pass.graph.sources import ModelSource, name_of
 
-PROTO_LIMIT = 2**31 - 1
 MAX_NESTING = 24  # of If and Loop bodies; protobuf itself stops near 32
 _INLINE_BYTES = 1024  # runtimes need shapes and axes inside the model file
 
@@ -35,27 +42,6 @@ _IMPOSTORS = {
     b"gguf": "is a GGUF file; export the model to ONNX first",
     b"\x1f\x8b": "is compressed with gzip; unpack it first",
 }
-
-
-@dataclass(frozen=True)
-class Extent:
-    """Where a tensor's bytes lie."""
-
-    path: Path
-    offset: int
-    length: int
-
-    def chunks(self, size: int = 16 << 20) -> Iterator[bytes]:
-        try:
-            with self.path.open("rb") as file:
-                file.seek(self.offset)
-                for done in range(0, self.length, size):
-                    wanted = min(size, self.length - done)
-                    if len(chunk := file.read(wanted)) < wanted:
-                        raise ModelError(f"{self.path}: the weights file is truncated")
-                    yield chunk
-        except OSError as error:
-            raise ModelError(f"{self.path}: cannot read the weights: {brief(error)}") from error
 
 
 def load(model: ModelSource) -> onnx.ModelProto:
@@ -80,85 +66,6 @@ def load(model: ModelSource) -> onnx.ModelProto:
     if max(depth for _, depth in graphs(proto.graph)) > MAX_NESTING:
         raise ModelError(f"{name_of(model)}: nests subgraphs more than {MAX_NESTING} deep")
     return proto
-
-
-def copy(proto: onnx.ModelProto) -> onnx.ModelProto:
-    duplicate = onnx.ModelProto()
-    duplicate.CopyFrom(proto)
-    return duplicate
-
-
-def graphs(graph: onnx.GraphProto, depth: int = 0) -> Iterator[tuple[onnx.GraphProto, int]]:
-    """A graph and all those inside it, each with its depth."""
-    yield graph, depth
-    for node in graph.node:
-        for body in _bodies(node):
-            yield from graphs(body, depth + 1)
-
-
-def all_nodes(proto: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
-    for graph in _all_graphs(proto):
-        yield from graph.node
-    for function in proto.functions:
-        yield from function.node
-
-
-def all_tensors(proto: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
-    for graph in _all_graphs(proto):
-        yield from graph.initializer
-        for sparse in graph.sparse_initializer:
-            yield from (sparse.values, sparse.indices)
-    for node in all_nodes(proto):
-        for attribute in node.attribute:
-            yield from [attribute.t] if attribute.HasField("t") else attribute.tensors
-
-
-def external_tensors(proto: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
-    return (t for t in all_tensors(proto) if t.data_location == onnx.TensorProto.EXTERNAL)
-
-
-def tensor_bytes(tensor: onnx.TensorProto) -> int:
-    bits = 8 if tensor.data_type == tensor.STRING else ir.DataType(tensor.data_type).bitwidth
-    return (math.prod(tensor.dims) * bits + 7) // 8
-
-
-def extent(tensor: onnx.TensorProto) -> Extent:
-    fields = {entry.key: entry.value for entry in tensor.external_data}
-    length = int(fields["length"]) if "length" in fields else tensor_bytes(tensor)
-    return Extent(Path(fields["location"]), int(fields.get("offset", 0)), length)
-
-
-def weight_files(proto: onnx.ModelProto) -> set[Path]:
-    return {extent(tensor).path for tensor in external_tensors(proto)}
-
-
-def point_at(tensor: onnx.TensorProto, where: Extent) -> None:
-    tensor.ClearField("raw_data")
-    tensor.ClearField("external_data")
-    tensor.data_location = onnx.TensorProto.EXTERNAL
-    for key, value in (
-        ("location", where.path),
-        ("offset", where.offset),
-        ("length", where.length),
-    ):
-        tensor.external_data.add(key=key, value=str(value))
-
-
-def inline(tensor: onnx.TensorProto) -> None:
-    tensor.raw_data = b"".join(extent(tensor).chunks())
-    tensor.ClearField("external_data")
-    tensor.ClearField("data_location")
-
-
-def _bodies(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
-    for attribute in node.attribute:
-        yield from [attribute.g] if attribute.HasField("g") else attribute.graphs
-
-
-def _all_graphs(proto: onnx.ModelProto) -> Iterator[onnx.GraphProto]:
-    nodes = (node for function in proto.functions for node in function.node)
-    for root in (proto.graph, *(body for node in nodes for body in _bodies(node))):
-        yield from (graph for graph, _ in graphs(root))
 
 
 def _from_ir(model: ir.Model) -> onnx.ModelProto:

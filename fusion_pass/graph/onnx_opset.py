@@ -8,7 +8,7 @@ more than add a type, an optional input or an attribute whose default is the old
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import onnx
@@ -21,6 +21,8 @@ from fusion_pass.graph.view import FLOAT32, INT64, DType
 
 OPSET = 23
 _IR_VERSION = 11
+# We and ONNX Runtime's optimiser write these into any opset, with today's meaning.
+_TIMELESS = ("Attention", "LayerNormalization", "SimplifiedLayerNormalization")
 
 
 @dataclass(frozen=True)
@@ -63,9 +65,8 @@ def _steps(node: ir.Node, opset: int) -> Iterator[_Step]:
     op = node.op_type
     if node.domain:
         return
-    # ONNX Runtime's optimiser writes LayerNormalization into older opsets, with today's meaning.
-    if onnx.defs.has(op, OPSET) and not onnx.defs.has(op, opset):
-        yield _Step(suits=lambda _: op in ("Attention", "LayerNormalization"))
+    if not onnx.defs.has(op, opset):
+        yield _Step(suits=lambda _: op in _TIMELESS, otherwise="is no standard op")
         return
     yield from (step for version, step in _STEPS.get(op, {}).items() if version > opset)
 
@@ -158,6 +159,12 @@ def _resize(node: ir.Node, build: Builder) -> None:
         node.replace_input_with(2, None)
 
 
+def _is_unsigned(node: ir.Node) -> bool:
+    zero = node.inputs[2] if len(node.inputs) > 2 else None
+    stored = zero and ir.convenience.get_const_tensor(zero)
+    return zero is None or (zero.dtype if stored is None else stored.dtype) == ir.DataType.UINT8
+
+
 def _has_lasting_mode(node: ir.Node) -> bool:
     return _get(node, "coordinate_transformation_mode") != "tf_half_pixel_for_nn"
 
@@ -166,6 +173,7 @@ _NEVER = _Step(suits=lambda _: False)
 _FLOOR_MODE = _Step(suits=lambda node: not _get(node, "ceil_mode"))  # the last window may go
 _REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "SumSquare")
 _NO_KERNEL = _Step(suits=lambda _: False, otherwise="has no kernel there in ONNX Runtime")
+_SIGNED = "is int8, which ONNX Runtime's optimiser mishandles there"
 _STEPS: dict[str, dict[int, _Step]] = {
     **{op: {22: _NO_KERNEL} for op in ("GlobalLpPool", "MaxRoiPool", "Multinomial", "RoiAlign")},
     **{f"Random{x}{y}": {22: _NO_KERNEL} for x in ("Normal", "Uniform") for y in ("", "Like")},
@@ -178,12 +186,13 @@ _STEPS: dict[str, dict[int, _Step]] = {
     "Clip": {11: _Step(_clip)},
     "ConvTranspose": {11: _Step(suits=lambda node: "SAME" not in str(_get(node, "auto_pad")))},
     "DFT": {20: _Step(_dft)},
-    "Dropout": {10: _Step(suits=_has_one_output), 12: _to_inputs("ratio", dtype=FLOAT32)},
+    "Dropout": {12: replace(_to_inputs("ratio", dtype=FLOAT32), suits=_has_one_output)},
     "GridSample": {20: _Step(_grid_sample)},
     "GroupNormalization": {21: _NEVER},  # its scale went from each group to each channel
     "MaxPool": {22: _FLOOR_MODE},
     "OneHot": {11: _NEVER},  # a negative index came to count from the end
     "Pad": {11: _Step(_pad)},
+    "QuantizeLinear": {21: _Step(suits=_is_unsigned, otherwise=_SIGNED)},
     "Resize": {11: _NEVER, 13: _Step(_resize, _has_lasting_mode)},
     "Scatter": {11: _NEVER},
     "Slice": {10: _to_inputs("starts", "ends", "axes")},

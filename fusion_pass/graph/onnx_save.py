@@ -12,7 +12,7 @@ import onnx
 
 from fusion_pass.errors import SaveError, brief
 from fusion_pass.graph.files import atomically, discard, unused_name
-from fusion_pass.graph.onnx_load import (
+from fusion_pass.graph.onnx_proto import (
     PROTO_LIMIT,
     Extent,
     all_tensors,

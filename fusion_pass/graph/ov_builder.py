@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from fusion_pass.graph.onnx_builder import Names
+from fusion_pass.graph.names import PREFIX, Names
 from fusion_pass.graph.ov_ops import SAME_OPS
 from fusion_pass.graph.ov_types import element_type, numpy_type
-from fusion_pass.graph.view import BOOL, FLOAT32, HALVES, INT64, DType
+from fusion_pass.graph.view import BFLOAT16, BOOL, FLOAT32, INT64, DType
 from fusion_pass.ov_import import OvNode, Port, ov
 
 _FAR = 2**30  # the plugins compute int64 in 32 bits, where this still leaves room for a position
@@ -33,7 +33,7 @@ class Builder:
     opset = 18
 
     def __init__(self, taken: Iterable[str] = ()) -> None:
-        self._names = Names(taken, prefix="fusion_pass/")
+        self._names = Names(taken, prefix=PREFIX)
         self._factory = ov.utils.node_factory.NodeFactory("opset13")
         self._built: dict[tuple[Any, ...], Port] = {}
 
@@ -69,7 +69,7 @@ class Builder:
         return node.output(0)
 
     def constant(self, data: Any, dtype: DType = INT64) -> Port:
-        if dtype == HALVES[1]:  # OpenVINO does not know NumPy's stand-in for bfloat16
+        if dtype == BFLOAT16:  # OpenVINO does not know NumPy's stand-in for bfloat16
             return self.cast(self.constant(data, FLOAT32), dtype)
         array = np.array(data, dtype)
         if dtype == INT64:

@@ -38,8 +38,10 @@ def _weight_bytes(path: Path) -> int:
         raise ModelError(f"{path}: is truncated, or is not valid XML: {brief(error)}") from error
     if root.tag != "net" or root.find("layers") is None:
         raise ModelError(f"{path}: is XML, but not an OpenVINO model")
+    if any(x.get("type", "").startswith("FusionPassSDPA_") for x in root.iter("layer")):
+        raise ModelError(f"{path}: is a bundle's model, which only its C++ extension can read")
     places = root.iterfind(".//layer[@type='Const']/data")
     try:
         return max((int(x.get("offset", 0)) + int(x.get("size", 0)) for x in places), default=0)
     except ValueError as error:
-        raise ModelError(f"{path}: a weight's offset or size is not a number") from error
+        raise ModelError(f"{path}: OpenVINO cannot read it: {brief(error)}") from error

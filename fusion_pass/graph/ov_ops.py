@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fusion_pass.graph.ov_types import dimensions, numpy_type
+from fusion_pass.graph.rules import RuleTable
 from fusion_pass.graph.view import BOOL, Unknown
 from fusion_pass.ov_import import OvNode, ov
 
@@ -47,7 +48,8 @@ class Reading:
 
 
 Rule = Callable[[OvNode, dict[str, Any]], Reading]
-_RULES: dict[str, Rule] = {}
+_RULES = RuleTable[Rule]()
+translates = _RULES.add
 
 
 def reading(node: OvNode) -> Reading:
@@ -67,14 +69,6 @@ def reading(node: OvNode) -> Reading:
         except Unknown:
             pass
     return Reading(f"{'openvino' if is_stock else 'extension'}.{kind}", attributes)
-
-
-def translates(*kinds: str) -> Callable[[Rule], Rule]:
-    def register(rule: Rule) -> Rule:
-        _RULES.update(dict.fromkeys(kinds, rule))
-        return rule
-
-    return register
 
 
 def _require(condition: object) -> None:

@@ -11,12 +11,14 @@ from typing import Any
 import numpy as np
 
 from fusion_pass.graph.inference import UNDECIDED
+from fusion_pass.graph.rules import RuleTable
 from fusion_pass.graph.shape_rules import Inferred
 from fusion_pass.graph.sizes import Size, product
 from fusion_pass.graph.view import Node, Unknown, normal_axis, static
 
 Rule = Callable[[Node], list[Inferred]]
-_RULES: dict[str, Rule] = {}
+_RULES = RuleTable[Rule]()
+_infers = _RULES.add
 
 
 def infer_openvino(node: Node) -> list[Inferred]:
@@ -25,14 +27,6 @@ def infer_openvino(node: Node) -> list[Inferred]:
         with suppress(*UNDECIDED):
             return rule(node)
     return []
-
-
-def _infers(*ops: str) -> Callable[[Rule], Rule]:
-    def register(rule: Rule) -> Rule:
-        _RULES.update(dict.fromkeys(ops, rule))
-        return rule
-
-    return register
 
 
 @_infers(

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from fusion_pass.graph.view import BOOL, HALVES, Array, DType
+from fusion_pass.graph.view import BFLOAT16, BOOL, Array, DType
 from fusion_pass.ov_import import Port, ov
 
 _TYPES: dict[str, DType] = {
     "boolean": BOOL,
-    "bf16": HALVES[1],
+    "bf16": BFLOAT16,
     **{f"f{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
     **{f"i{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
     **{f"u{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
@@ -38,7 +38,7 @@ def dimensions(port: Port) -> tuple[int | None, ...] | None:
 def to_array(tensor: Any) -> Array:
     """A view of an ov.Tensor's or a Constant's data."""
     data: Array = tensor.data
-    return data.view(HALVES[1]) if tensor.get_element_type() == ov.Type.bf16 else data
+    return data.view(BFLOAT16) if tensor.get_element_type() == ov.Type.bf16 else data
 
 
 def fill(tensor: Any, array: Array) -> None:

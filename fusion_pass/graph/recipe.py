@@ -18,7 +18,7 @@ from fusion_pass.graph.view import INT64, Array, DType, Graph, Unknown, Value
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Recipe:
-    """An elementwise op, or one of those that this module's functions make."""
+    """One of the ops that this module's functions make, or an ONNX op that needs no attribute."""
 
     op: str
     inputs: tuple[Recipe, ...]
@@ -88,6 +88,10 @@ def positions(axis: int, count: Size) -> Recipe:
     return make("Positions", (), axis, INT64, tuple(count if i == axis else 1 for i in range(4)))
 
 
+def cast(x: Recipe, dtype: DType) -> Recipe:
+    return x if x.dtype == dtype else make("Cast", [x], None, dtype, x.shape)
+
+
 def reshape(x: Recipe, shape: Sequence[Size]) -> Recipe:
     x = x.inputs[0] if x.op == "Reshape" else x
     return x if x.shape == tuple(shape) else make("Reshape", [x], None, x.dtype, tuple(shape))
@@ -124,6 +128,6 @@ def row_maximum(x: Recipe) -> Recipe:
     return x if x.shape[3] == 1 else make("RowMaximum", [x], None, x.dtype, (*x.shape[:3], 1))
 
 
-def all_true(length: Size, must_equal: Size) -> Recipe:
+def same_length(length: Size, must_equal: Size) -> Recipe:
     """A [1, 1, 1, length] mask of True that fails the run unless the two sizes are equal."""
     return make("SameLength", (), must_equal, np.dtype(np.bool_), (1, 1, 1, length))

@@ -15,6 +15,7 @@ import numpy as np
 from fusion_pass.graph.contraction import PRODUCTS, contraction
 from fusion_pass.graph.elementwise import COMPARISONS, ELEMENTWISE, compute, result_type
 from fusion_pass.graph.facts import Facts
+from fusion_pass.graph.rules import RuleTable
 from fusion_pass.graph.sizes import Shape, Size, product
 from fusion_pass.graph.slicing import cuts
 from fusion_pass.graph.view import (
@@ -38,15 +39,8 @@ class Inferred:
 
 
 Rule = Callable[[Node], Inferred | list[Inferred]]
-RULES: dict[str, Rule] = {}
-
-
-def infers(*ops: str) -> Callable[[Rule], Rule]:
-    def register(rule: Rule) -> Rule:
-        RULES.update(dict.fromkeys(ops, rule))
-        return rule
-
-    return register
+RULES = RuleTable[Rule]()
+infers = RULES.add
 
 
 def shape_of(node: Node, index: int = 0) -> Shape:

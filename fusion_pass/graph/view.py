@@ -6,7 +6,7 @@ named "domain.Op". Only nodes that contribute to an output are in the view.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -19,11 +19,14 @@ from fusion_pass.graph.sizes import Shape, Size
 
 Array: TypeAlias = NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
+Feed: TypeAlias = Mapping[str, Array]
 
 BOOL: DType = np.dtype(np.bool_)
 INT64: DType = np.dtype(np.int64)
 FLOAT32: DType = np.dtype(np.float32)
-HALVES: tuple[DType, ...] = (np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16))
+FLOAT16: DType = np.dtype(np.float16)
+BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
+HALVES = (FLOAT16, BFLOAT16)
 
 DATA_INPUTS = {"Shape": 0, "CastLike": 1}  # how many leading inputs these ops read the data of
 SMALL = 64  # the most elements that a value's `content` holds

@@ -87,14 +87,11 @@ class Writer(Generic[T]):
         return self.moved.get(handle, handle)
 
     def _reshape(self, x: T, before: Shape, after: Shape) -> T:
-        rest, added = list(before), []
-        for axis, size in enumerate(after):
-            if rest and rest[0] == size:
-                rest.pop(0)
-            else:
-                added.append(axis)
-        if not rest and all(after[axis] == 1 for axis in added):
+        if (added := _added_axes(before, after)) is not None:
             return self.build.with_axes("Unsqueeze", x, added)
+        # Before opset 14, Reshape takes a size of 0 for "as the input has there".
+        if self.build.opset < 14 and (dropped := _added_axes(after, before)):
+            return self.build.with_axes("Squeeze", x, dropped)
         if sum(not isinstance(size, int) for size in after) == 1 and 0 not in after:
             after = tuple(size if isinstance(size, int) else -1 for size in after)
         keep_zeros = {"allowzero": 1} if self.build.opset >= 14 and -1 not in after else {}
@@ -151,3 +148,14 @@ class Writer(Generic[T]):
         if kind == "broadcast":
             return build("Where", build.cast(build("Sub", a, build.constant([1])), BOOL), a, b)
         return build("Where", build("Less" if kind == "min" else "Greater", a, b), a, b)
+
+
+def _added_axes(before: Shape, after: Shape) -> list[int] | None:
+    """If `after` is `before` with more axes of one element."""
+    rest, added = list(before), []
+    for axis, size in enumerate(after):
+        if rest and rest[0] == size:
+            rest.pop(0)
+        else:
+            added.append(axis)
+    return None if rest or any(after[axis] != 1 for axis in added) else added

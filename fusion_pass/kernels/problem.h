@@ -60,6 +60,8 @@ struct Problem {
   Precision precision = Precision::fp32;
   int term_count = 0;
   Term terms[kMaxTerms];
+
+  bool has_no_output() const { return !batch || !group || !queries || !value_size; }
 };
 
 }  // namespace fusion_pass

@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from fusion_pass.attention import Action, Term
+from fusion_pass.attention import ABSORBING, Action, Term
 
-ABSORBING = -1e30  # adding this to a score gives the same as putting it in the score's place
 LOWEST = float(np.finfo(np.float32).min)
 
 

@@ -10,13 +10,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
 
-from fusion_pass.attention import Action, Term
+from fusion_pass.attention import Term
 from fusion_pass.graph import recipe
 from fusion_pass.graph.expressions import BATCH, HEAD, KEY, QUERY, Algebra, varies
 from fusion_pass.graph.recipe import Recipe
 from fusion_pass.graph.sizes import Size
 from fusion_pass.graph.view import INT64
-from fusion_pass.lower.additive import ABSORBING
 
 OLDEST_OPSET = 11  # the first with CumSum and ScatterElements
 
@@ -57,9 +56,7 @@ def reordered(rows: Recipe, indices: Recipe) -> Recipe:
 
 
 def _only_hides(term: Term[Recipe]) -> bool:
-    if term.action is Action.FLOOR or term.fill > ABSORBING:
-        return False
     if term.mask and (varies(term.mask, HEAD) or varies(term.mask, QUERY)):
         return False
     others = term.bias, term.slopes, term.offset, term.left
-    return term.right in (None, 0) and all(part is None for part in others)
+    return term.hides and term.right in (None, 0) and all(part is None for part in others)

@@ -10,19 +10,19 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from fusion_pass.attention import Action, Attention, Term
+from fusion_pass.attention import ABSORBING, Action, Attention, Term
 from fusion_pass.graph import recipe
 from fusion_pass.graph.expressions import FALSE, KEY, QUERY, TRUE, Algebra
 from fusion_pass.graph.recipe import Recipe
 from fusion_pass.graph.sizes import Size
 from fusion_pass.graph.view import FLOAT32
-from fusion_pass.lower.additive import ABSORBING, LOWEST, lower_bound
+from fusion_pass.lower.additive import LOWEST, lower_bound
 
 PADDED = -9000.0  # a query whose every key has a lower mask than this is padding
 _HALF_MINIMUM = -60000.0  # about the least float16
 _HALF_FILLS = -(2.0**17)  # down to here, a fill leaves a float32 score its 16 bits' worth
 _ABSORBED = -(2.0**99)  # just above ABSORBING
-_FLOOR = -(2.0**100)  # kernels multiply by log2(e), which the least float32 does not survive
+_FLOOR = -(2.0**126)  # kernels multiply by log2(e), which the least float32 does not survive
 
 
 def _number(value: float) -> Recipe:
@@ -60,12 +60,17 @@ class MaskJoiner:
     def __init__(self, algebra: Algebra, queries: Size, keys: Size) -> None:
         self._algebra, self._queries, self._keys = algebra, queries, keys
 
-    def join(self, attention: Attention[Recipe], *, halves: bool, loose: bool) -> DenseMask:
-        """With `halves` the mask is to be rounded to 16 bits. With `loose`, the outputs of padded
-        rows are unspecified, but they are still finite."""
+    def join(
+        self, attention: Attention[Recipe], *, halves: bool, unspecified_padding: bool
+    ) -> DenseMask:
+        """With `halves` the mask is to be rounded to 16 bits. Padded rows always stay finite."""
         algebra, terms, sinks = self._algebra, attention.terms, attention.sinks
         hides_rows = not all(map(self._keeps_a_key, terms))
-        causal = sinks is None and (loose or not hides_rows) and any(map(self._is_causal, terms))
+        causal = (
+            sinks is None
+            and (unspecified_padding or not hides_rows)
+            and any(map(self._is_causal, terms))
+        )
         if sinks is None and not terms:
             return DenseMask(None)
         total = self._sum(terms)
@@ -73,7 +78,7 @@ class MaskJoiner:
             return DenseMask(self._shifted(total, _number(0)), causal, only_causal=True)
         if sinks is not None:
             total = self._with_column(total, algebra.cast(sinks, FLOAT32))
-        if loose and hides_rows:
+        if unspecified_padding and hides_rows:
             total = algebra("Max", total, _number(LOWEST))
             top = recipe.row_maximum(total)
             padded = algebra("Less", top, _number(PADDED))
@@ -96,8 +101,8 @@ class MaskJoiner:
 
     def _is_causal(self, term: Term[Recipe]) -> bool:
         """The ops' flags agree with each other, and between releases, only for square scores."""
-        hides = term.action is not Action.FLOOR and term.fill <= ABSORBING
-        return hides and term.right == 0 and term.offset is None and self._queries == self._keys
+        is_square = self._queries == self._keys
+        return is_square and term.hides and term.right == 0 and term.offset is None
 
     def _keeps_a_key(self, term: Term[Recipe]) -> bool:
         """Whether it is sure to leave a query's own key alone."""

@@ -8,15 +8,15 @@ import numpy as np
 import onnx_ir as ir
 
 from fusion_pass.attention import Action
+from fusion_pass.graph.names import DOMAIN, OP_TYPE
 from fusion_pass.graph.onnx_builder import Builder
-from fusion_pass.graph.onnx_convert import DOMAIN
 from fusion_pass.graph.onnx_editor import Editor, raise_ir_version
 from fusion_pass.graph.onnx_view import standard_opset
 from fusion_pass.graph.view import BOOL, FLOAT32, INT64, Node
-from fusion_pass.lower.native_body import function_for
-from fusion_pass.lower.native_op import OP_TYPE, UNBOUNDED, VERSION, attributes, input_names
 from fusion_pass.lower.target import Lowered
 from fusion_pass.match.site import Site
+from fusion_pass.op.onnx import UNBOUNDED, VERSION, attributes, input_names
+from fusion_pass.op.onnx_body import function_for
 
 _NEUTRAL_TERM = [Action.ADD, UNBOUNDED, UNBOUNDED, 0, 0]
 _NEUTRAL_INPUTS = {
@@ -30,6 +30,8 @@ _NEUTRAL_INPUTS = {
 
 
 class Native:
+    runs_our_kernel = True
+
     def __init__(self, model: ir.Model) -> None:
         self._opset = standard_opset(model)
         # The import alone means nothing: ONNX Runtime saves one for every domain that it has seen.
@@ -93,7 +95,7 @@ class Native:
     def complete(self, model: ir.Model) -> None:
         raise_ir_version(model, 8)  # the first with local functions
 
-    def precision_notes(self, modes: Collection[str | None]) -> list[str]:
+    def model_notes(self, modes: Collection[str | None]) -> list[str]:
         if "fp16" not in modes:
             return []
         return [

@@ -5,26 +5,43 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import Any
 
+import onnx
 import onnx_ir as ir
 
+from fusion_pass.graph.expressions import HEAD, varies
 from fusion_pass.graph.onnx_opset import OPSET, raise_opset, why_not_raise
-from fusion_pass.graph.view import HALVES, Node
+from fusion_pass.graph.onnx_proto import all_nodes
+from fusion_pass.graph.view import Node
 from fusion_pass.lower.stock import INSTEAD, StockNode, StockTarget
 from fusion_pass.lower.stock_call import StockCall
 from fusion_pass.match.site import Site
 
 # The first releases of ONNX Runtime whose CPU kernel follows the specification in these things.
 _GROUPS_SINCE, _CAPS_SINCE = (1, 23, 1), (1, 27)
+_KERNELS_SINCE = {"LpNormalization": (1, 25), "QuantizeLinear": (1, 24)}  # at opset 23
+
+
+def oldest_runtime(model: onnx.ModelProto) -> tuple[int, ...]:
+    """The first release of ONNX Runtime that is sure to run this target's model rightly."""
+    needs: list[tuple[int, ...]] = [_GROUPS_SINCE]
+    for node in (node for node in all_nodes(model) if not node.domain):
+        caps = any(a.name == "softcap" and a.f for a in node.attribute)
+        needs.append(_CAPS_SINCE if caps else _KERNELS_SINCE.get(node.op_type, ()))
+    return max(needs)
 
 
 class Standard(StockTarget):
     domain = ""
 
-    def __init__(self, model: ir.Model, runtime: tuple[int, ...] | None, *, loose: bool) -> None:
+    def __init__(
+        self, model: ir.Model, runtime: tuple[int, ...] | None, *, unspecified_padding: bool
+    ) -> None:
         """`runtime` is the release of ONNX Runtime that is installed, if one is."""
-        super().__init__(model, loose=loose)
+        super().__init__(model, unspecified_padding=unspecified_padding)
         self._runtime, self._blocker = runtime or _CAPS_SINCE, why_not_raise(model)
-        self._has_halves = False
+        for node in model.graph.all_nodes() if self._opset < OPSET else ():
+            if not node.domain and self._runtime < _KERNELS_SINCE.get(node.op_type, ()):
+                self._blocker = f"this ONNX Runtime has no kernel there for {node.op_type}"
 
     def is_settled(self, anchor: Node) -> bool:
         return anchor.op == "Attention"
@@ -45,7 +62,6 @@ class Standard(StockTarget):
 
     def node(self, call: StockCall) -> StockNode:
         size, attention = call.size, call.attention
-        self._has_halves |= attention.value.tensor.dtype in HALVES
         attributes: dict[str, Any] = {"scale": call.scale}
         attributes["softmax_precision"] = int(ir.DataType.FLOAT)
         notes = []
@@ -53,8 +69,10 @@ class Standard(StockTarget):
             attributes["softcap"] = attention.softcap
         if _caps_and_masks(call):
             notes.append("it needs ONNX Runtime 1.27 or later; older ones mask before they cap")
-        # Without the op's grouping, a group's heads become more rows of one head.
-        folds = size["g"] != 1 and self._runtime < _GROUPS_SINCE
+        # Without the op's grouping, a group's heads become more rows of one head. Before 1.25,
+        # ONNX Runtime's grouping rejects a mask that differs between heads.
+        by_head = call.mask.added is not None and varies(call.mask.added, HEAD)
+        folds = size["g"] != 1 and (by_head or self._runtime < _GROUPS_SINCE)
         if size["g"] != 1 and not folds:
             notes.append("ONNX Runtime 1.23.0, unlike later releases, pairs grouped heads wrongly")
         if call.mask.causal and not folds:
@@ -73,7 +91,7 @@ class Standard(StockTarget):
     def complete(self, model: ir.Model) -> None:
         raise_opset(model)
 
-    def precision_notes(self, modes: Collection[str | None]) -> list[str]:
+    def model_notes(self, modes: Collection[str | None]) -> list[str]:
         notes = []
         if self._has_halves and {"fp32", "fast"} & set(modes):
             notes.append(

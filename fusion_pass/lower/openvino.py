@@ -8,17 +8,17 @@ from functools import partial, reduce
 
 import numpy as np
 
-from fusion_pass.attention import Action, Attention, Term
+from fusion_pass.attention import Attention, Term
 from fusion_pass.graph.ov_builder import Builder
 from fusion_pass.graph.ov_editor import Editor
 from fusion_pass.graph.ov_types import dimensions
 from fusion_pass.graph.recipe import Recipe
 from fusion_pass.graph.sizes import Size
 from fusion_pass.graph.view import FLOAT32
-from fusion_pass.lower.additive import ABSORBING, LOWEST, cannot_be_added, lower_bound, wants_zeros
+from fusion_pass.lower.additive import LOWEST, cannot_be_added, lower_bound, wants_zeros
 from fusion_pass.lower.ov_pinning import pinned_op
-from fusion_pass.lower.ov_plain import plain_operands, stored, with_four_axes, with_term
 from fusion_pass.match.site import Site
+from fusion_pass.op.ov_plain import plain_operands, stored, with_four_axes, with_term
 from fusion_pass.ov_import import Port
 
 _OP = "ScaledDotProductAttention"
@@ -109,6 +109,6 @@ def _lengths(site: Site) -> tuple[Size, ...]:
 def _is_plainly_causal(terms: Sequence[Term[Port]]) -> bool:
     """The op's own flag makes it ignore its mask. It counts from the top left, unless the keys come
     from a variable, so it is only for square scores."""
-    if len(terms) != 1 or terms[0].fill > ABSORBING or terms[0].action is Action.FLOOR:
+    if len(terms) != 1 or not terms[0].hides:
         return False
     return terms[0] == Term(right=0, action=terms[0].action, fill=terms[0].fill)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from fusion_pass.graph.ov_editor import Editor
-from fusion_pass.lower.ov_op import FusionPassSDPA
 from fusion_pass.match.site import Site
+from fusion_pass.op.openvino import FusionPassSDPA
 
 
 def lower(editor: Editor, site: Site) -> None:

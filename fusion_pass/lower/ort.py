@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
+from fusion_pass.attention import ABSORBING
 from fusion_pass.graph import recipe
-from fusion_pass.graph.view import HALVES, Node
-from fusion_pass.lower.additive import ABSORBING
+from fusion_pass.graph.view import Node
 from fusion_pass.lower.stock import INSTEAD, StockNode, StockTarget
 from fusion_pass.lower.stock_call import StockCall
 from fusion_pass.match.site import Site
@@ -20,7 +20,6 @@ _INT32 = np.dtype(np.int32)
 
 class Contributed(StockTarget):
     domain = "com.microsoft"
-    _has_halves = False
 
     def is_settled(self, anchor: Node) -> bool:
         return anchor.op.startswith(f"{self.domain}.")
@@ -36,19 +35,18 @@ class Contributed(StockTarget):
         return None
 
     def node(self, call: StockCall) -> StockNode:
-        self._has_halves |= call.dtype in HALVES
         return _grouped(call) if self._suits_grouped_op(call) else _multi_head(call)
 
     def _suits_grouped_op(self, call: StockCall) -> bool:
         """It is always causal. With a cache it takes no batch of prompts."""
         depth, width = call.size["d"], call.size["e"]
         fits = isinstance(depth, int) and depth % 8 == 0 and depth == width
-        return self._loose and call.mask.causal and fits
+        return self._unspecified_padding and call.mask.causal and fits
 
     def complete(self, model: ir.Model) -> None:
         """The ops suit every opset."""
 
-    def precision_notes(self, modes: Collection[str | None]) -> list[str]:
+    def model_notes(self, modes: Collection[str | None]) -> list[str]:
         notes = []
         if set(modes) - {"fp32"}:
             notes.append(
@@ -77,9 +75,7 @@ def _multi_head(call: StockCall) -> StockNode:
 
 def _grouped(call: StockCall) -> StockNode:
     size = call.size
-    last, total = (
-        recipe.make("Cast", [recipe.size(n)], None, _INT32, ()) for n in (size["j"] - 1, size["j"])
-    )
+    last, total = (recipe.cast(recipe.size(n), _INT32) for n in (size["j"] - 1, size["j"]))
     operands = call.query("b i hgd"), call.key("b j hd"), call.value("b j he")
     lengths = recipe.expand(last, [size["b"]]), total
     inputs = *operands, None, None, *lengths, None, None, None, call.added(folded=False)

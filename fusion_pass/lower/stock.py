@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,6 +12,7 @@ import onnx_ir as ir
 from fusion_pass.graph.onnx_editor import Editor, state_sizes
 from fusion_pass.graph.onnx_view import standard_opset
 from fusion_pass.graph.recipe import Recipe
+from fusion_pass.graph.view import HALVES, Node
 from fusion_pass.lower.additive import cannot_be_added
 from fusion_pass.lower.stock_call import StockCall
 from fusion_pass.lower.target import Lowered
@@ -31,12 +32,12 @@ class StockNode:
 
 
 class StockTarget(ABC):
-    names_masks = True
+    names_masks, runs_our_kernel = True, False
     domain: str
 
-    def __init__(self, model: ir.Model, *, loose: bool) -> None:
-        """With `loose`, the outputs at padded positions are unspecified."""
-        self._opset, self._loose = standard_opset(model), loose
+    def __init__(self, model: ir.Model, *, unspecified_padding: bool) -> None:
+        self._opset, self._unspecified_padding = standard_opset(model), unspecified_padding
+        self._has_halves = False  # among the tensors of the sites so far
 
     @abstractmethod
     def keeps_halves(self, site: Site) -> bool:
@@ -48,6 +49,15 @@ class StockTarget(ABC):
     @abstractmethod
     def node(self, call: StockCall) -> StockNode: ...
 
+    @abstractmethod
+    def is_settled(self, anchor: Node) -> bool: ...
+
+    @abstractmethod
+    def complete(self, model: ir.Model) -> None: ...
+
+    @abstractmethod
+    def model_notes(self, modes: Collection[str | None]) -> list[str]: ...
+
     def obstacle(self, site: Site) -> str | None:
         if self._opset < 9:
             return f"opset {self._opset} lacks ops that the mask needs; export at opset 9 or later"
@@ -57,11 +67,12 @@ class StockTarget(ABC):
         return self.cannot_take(call)
 
     def unspecified(self, site: Site) -> Recipe | None:
-        return self._call(site).unspecified() if self._loose else None
+        return self._call(site).unspecified() if self._unspecified_padding else None
 
     def lower(self, editor: Editor, site: Site) -> Lowered:
         call, writer = self._call(site), editor.writer(site.anchor)
         node = self.node(call)
+        self._has_halves |= site.result.dtype in HALVES
         inputs = [None if x is None else writer.write(x) for x in node.inputs]
         for value, operand in zip(inputs[:3], node.inputs, strict=False):
             if value and operand:
@@ -83,4 +94,9 @@ class StockTarget(ABC):
             editor.model.opset_imports.setdefault(self.domain, 1)
 
     def _call(self, site: Site) -> StockCall:
-        return StockCall(site, halves=self.keeps_halves(site), loose=self._loose, opset=self._opset)
+        return StockCall(
+            site,
+            halves=self.keeps_halves(site),
+            unspecified_padding=self._unspecified_padding,
+            opset=self._opset,
+        )

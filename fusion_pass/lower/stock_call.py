@@ -27,14 +27,15 @@ _VALUE, _OUTPUT = _KEY | {"d": "e"}, _QUERY | {"d": "e"}
 
 
 class StockCall:
-    def __init__(self, site: Site, *, halves: bool, loose: bool, opset: int) -> None:
-        """With `halves`, 16-bit tensors may stay so. `loose` is as for `MaskJoiner.join`."""
+    def __init__(self, site: Site, *, halves: bool, unspecified_padding: bool, opset: int) -> None:
+        """With `halves`, 16-bit tensors may stay so."""
         attention = site.attention
-        if loose:
+        if unspecified_padding:
             attention = replace(attention, terms=with_hiding_fills(attention.terms))
         self.attention, self._site = attention, site
         self._algebra = Algebra(facts := site.anchor.graph.facts)
         halves &= not site.has_wide_scores and suits_halves(attention.terms)
+        halves &= attention.scales is None  # Q times such a factor might overflow
         self.dtype = site.result.dtype if halves else FLOAT32
 
         query, key, value = map(self._split, (attention.query, attention.key, attention.value))
@@ -43,12 +44,17 @@ class StockCall:
         kv_heads = facts.stretched([_sizes(key)[1], _sizes(value)[1]])
         keys, depth = _sizes(key)[2:]
         self._compaction = None
-        if loose and queries == keys and attention.sinks is None and opset >= OLDEST_OPSET:
+        if (
+            unspecified_padding
+            and queries == keys
+            and attention.sinks is None
+            and opset >= OLDEST_OPSET
+        ):
             self._compaction = compaction(self._algebra, attention.terms, batch, keys)
         if self._compaction:
             self.attention = attention = replace(attention, terms=(Term(right=0, fill=LOWEST),))
         self.mask = MaskJoiner(self._algebra, queries, keys).join(
-            attention, halves=self.dtype in HALVES, loose=loose
+            attention, halves=self.dtype in HALVES, unspecified_padding=unspecified_padding
         )
         group = facts.quotient(heads, kv_heads, exact=True)
         keys_and_sink = keys + (attention.sinks is not None)

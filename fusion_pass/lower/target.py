@@ -24,6 +24,7 @@ class OnnxTarget(Protocol):
     """It is made for one model."""
 
     names_masks: bool  # it can take a mask in parts
+    runs_our_kernel: bool
 
     def obstacle(self, site: Site) -> str | None:
         """Why it cannot take a site, if it cannot."""
@@ -43,5 +44,5 @@ class OnnxTarget(Protocol):
     def complete(self, model: ir.Model) -> None:
         """Whatever else a model, or an excerpt of it, needs in order to hold the ops."""
 
-    def precision_notes(self, modes: Collection[str | None]) -> list[str]:
-        """Where a runtime does not compute as it was asked to."""
+    def model_notes(self, modes: Collection[str | None]) -> list[str]:
+        """As `Draft.model_notes`."""

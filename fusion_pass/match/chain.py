@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from fusion_pass.graph.contraction import PRODUCTS
+from fusion_pass.graph.kinds import ROUNDING
 from fusion_pass.graph.view import Node, Value, is_float
 from fusion_pass.match.axes import RESHAPES
 from fusion_pass.match.site import MAX_CHAIN, Refusal, require_private
@@ -13,9 +14,6 @@ from fusion_pass.match.site import MAX_CHAIN, Refusal, require_private
 MAX_SEARCH = 512  # nodes visited while looking for one site's first product
 MAX_CANDIDATES = 4
 
-_ROUNDING = frozenset({"QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"})
-_ROUNDING |= {f"com.microsoft.{op}" for op in _ROUNDING}
-_ROUNDING |= {"openvino.FakeQuantize", "openvino.FakeConvert"}
 _INTEGER_PRODUCTS = frozenset({"MatMulInteger", "QLinearMatMul"})
 _PASSING = RESHAPES | {"Cast", "CastLike", "Dropout", "Transpose"}
 
@@ -55,7 +53,7 @@ def paths_from_product(softmax: Node) -> list[tuple[Node, list[Step]]]:
             raise Refusal(f"no matrix product lies within {MAX_CHAIN} nodes before it")
         if node.op in PRODUCTS:
             found.append((node, steps))
-        elif node.op in _ROUNDING | _INTEGER_PRODUCTS:
+        elif node.op in ROUNDING | _INTEGER_PRODUCTS:
             obstacle = node
         elif inputs := _SCORE_INPUTS.get(node.op) or _SCORE_INPUTS_ANY.get(node.op):
             queue += [[Step(node, i), *steps] for i in inputs if node.optional(i)]
@@ -63,7 +61,7 @@ def paths_from_product(softmax: Node) -> list[tuple[Node, list[Step]]]:
             obstacle = obstacle or node
     if found:
         return found[:MAX_CANDIDATES]
-    if obstacle and obstacle.op in _ROUNDING | _INTEGER_PRODUCTS:
+    if obstacle and obstacle.op in ROUNDING | _INTEGER_PRODUCTS:
         raise Refusal(f"its scores are quantised by {obstacle}, and the op would not round them")
     if obstacle:
         raise Refusal(f"its input comes from {obstacle}, not from a matrix product")
@@ -106,7 +104,7 @@ def _guards(node: Node, where: Node) -> bool:
 def _why_no_product(softmax: Node) -> str:
     reached = [path[-1].node for path in _paths_on(softmax.output, [], set())]
     for node in reached:
-        if node.op in _ROUNDING:
+        if node.op in ROUNDING:
             return f"its probabilities are quantised by {node}, and the op would not round them"
     ends = [node for node in reached if node.op not in _PASSING | {"IsNaN", "Where"}]
     if ends:

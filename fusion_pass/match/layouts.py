@@ -81,8 +81,7 @@ def ways_to_read(
     ways.reverse()
     ways.sort(key=lambda way: way.merit, reverse=True)
     arranged = arrange(recipe.existing(graph, nearest.value), nearest.axes, roles)
-    if arranged.dtype != dtype:  # it only ever widens
-        arranged = recipe.make("Cast", [arranged], None, dtype, arranged.shape)
+    arranged = recipe.cast(arranged, dtype)  # it only ever widens
     return [*ways, Access(nearest, Operand(arranged), arranged.shape)]
 
 

@@ -15,6 +15,7 @@ from fusion_pass.graph import recipe
 from fusion_pass.graph.elementwise import COMPARISONS, ELEMENTWISE
 from fusion_pass.graph.expressions import KEY, QUERY, Algebra, equals, is_quadratic
 from fusion_pass.graph.recipe import Recipe
+from fusion_pass.graph.rules import RuleTable
 from fusion_pass.graph.shape_rules import permutation
 from fusion_pass.graph.sizes import Shape, Size, product
 from fusion_pass.graph.slicing import cuts
@@ -54,15 +55,8 @@ class Index:
 
 Window = tuple[Index, ...]
 Rule = Callable[["MaskReader", Node, Window], Recipe]
-_RULES: dict[str, Rule] = {}
-
-
-def reads(*ops: str) -> Callable[[Rule], Rule]:
-    def register(rule: Rule) -> Rule:
-        _RULES.update(dict.fromkeys(ops, rule))
-        return rule
-
-    return register
+_RULES = RuleTable[Rule]()
+reads = _RULES.add
 
 
 class MaskReader:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fusion_pass.attention import Action
+from fusion_pass.attention import ABSORBING, Action
 from fusion_pass.graph import recipe
 from fusion_pass.graph.expressions import KEY, TRUE, equals, two_valued, varies
 from fusion_pass.graph.recipe import Recipe
@@ -22,8 +22,6 @@ from fusion_pass.match.chain import Step
 from fusion_pass.match.guards import dead_row_test
 from fusion_pass.match.masks import MaskReader
 from fusion_pass.match.site import Refusal, require_private
-
-_ABSORBING = -1e30  # a fill below this leaves no weight beside any real score
 
 
 @dataclass(frozen=True)
@@ -374,6 +372,6 @@ def _zeroed(scores: Scores, keep: Recipe, node: Node) -> Scores:
     if not varies(keep, KEY):
         return scores.then(Action.REPLACE, keep, -math.inf)
     last = scores.changes[-1] if scores.changes else None
-    if last and last.action is Action.REPLACE and last.tensor is keep and last.fill < _ABSORBING:
+    if last and last.action is Action.REPLACE and last.tensor is keep and last.fill <= ABSORBING:
         return replace(scores, changes=(*scores.changes[:-1], replace(last, fill=-math.inf)))
     raise Refusal(f"{node} masks its probabilities after they are normalised")

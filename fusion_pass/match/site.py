@@ -27,6 +27,11 @@ class Site:
     safe: bool = True  # a row of -inf gives zeros in the source too, rather than NaN
     has_wide_scores: bool = False  # the source computes QKᵀ in float32
 
+    @property
+    def output(self) -> Value:
+        """The tensor of the source that the op's result replaces."""
+        return self.replacements[0][0]
+
 
 @dataclass(frozen=True)
 class Miss:

@@ -117,7 +117,7 @@ def _match(core: _Core, roles: Roles, scope: Scope) -> tuple[tuple[int, ...], Si
     attention = _keeping_sizes(graph, attention, [q.sizes, k.sizes[:1], v.sizes[:1]], sizes)
     if len(attention.terms) > MAX_TERMS:
         raise Refusal(f"it has more than {MAX_TERMS} biases and masks")
-    dense = sum(is_quadratic(x) for x in attention.tensors[3:] if x is not None)
+    dense = sum(is_quadratic(x) for x in attention.extras)
     merits = [access.merit for access in (q, k, v, out)]
     replacements = ((out.stop.value, replacement),)
     early_scale = q.stop.scale * k.stop.scale
@@ -221,7 +221,7 @@ def _keeping_sizes(
 ) -> Attention[Recipe]:
     """An Expand that was absorbed may have been what gave the output its batch or its rows. If so,
     a bias of zeros gives them to the op."""
-    shapes = operands + [x.shape for x in attention.tensors[3:] if x is not None]
+    shapes = operands + [x.shape for x in attention.extras]
     wanted: list[Size] = [1, 1, 1, 1]
     for axis in (BATCH, QUERY):
         given = [shape[axis] for shape in shapes if len(shape) > axis]

@@ -98,17 +98,19 @@ def contributed_terms(masks: StockMasks, given: Value | None) -> list[Term[Recip
                 masks.read(given, "bij" if len(shape) == 3 else "bj"),
                 recipe.constant(0, reader.working_type(given.dtype)),
             )
+            if len(shape) == 2 and shape[1] != masks.sizes[KEY]:  # a single column is ignored
+                keep = algebra("Or", keep, algebra("Less", *map(recipe.size, (shape[1], 2))))
         elif len(shape) == 1:
-            # Lengths, which starts may follow. The starts are 0 if they are not there.
+            # Lengths, and then starts if there is just one for each. They are 0 if there is none.
             batch = masks.sizes[0]
-            numbers = recipe.make(
-                "Cast", [recipe.existing(reader.graph, given)], None, INT64, shape
-            )
+            numbers = recipe.cast(recipe.existing(reader.graph, given), INT64)
             numbers = recipe.concat([numbers, recipe.expand(recipe.size(0), [batch])], axis=0)
             end, start = (
                 recipe.reshape(recipe.narrow(numbers, 0, at, batch), [batch, 1, 1, 1])
                 for at in (0, batch)
             )
+            has_starts = algebra("Less", *map(recipe.size, (shape[0], 2 * batch + 1)))
+            start = algebra("Where", has_starts, start, recipe.size(0))
             early = algebra("Less", masks.position(KEY), start)
             keep = algebra("And", algebra("Less", masks.position(KEY), end), algebra("Not", early))
         else:

@@ -227,7 +227,7 @@ class TermNamer:
             band = self._stretchable(band, lengths[0])
         else:
             for length in doubtful:
-                term = self._masked(term, recipe.all_true(length, self._keys))
+                term = self._masked(term, recipe.same_length(length, self._keys))
         diagonal = slopes.diagonal if slopes else band.last or band.first
         if diagonal is None:
             return term

@@ -9,20 +9,19 @@ from __future__ import annotations
 import ctypes
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 
-from fusion_pass.attention import MAX_TERMS, Attention
+from fusion_pass.attention import MAX_TERMS, Attention, Precision
 from fusion_pass.graph.view import FLOAT32, HALVES, Array
-from fusion_pass.lower.native_op import UNBOUNDED
+from fusion_pass.op.onnx import UNBOUNDED
 from fusion_pass.runtime.cuda import call
 
 # For each compute capability, the KB of shared memory that one block may have.
 SHARED_MEMORY = {80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 227, 120: 99, 121: 99}
 
 _TYPES = (FLOAT32, *HALVES, np.dtype(np.bool_), np.dtype(np.int64))
-_PRECISIONS = ("fp32", "fast", "bf16", "fp16")
 _ALIGNED = 256  # an address that is never read
 
 
@@ -88,7 +87,7 @@ def _problem(attention: Attention[Array]) -> Any:
         *(query.shape[3], value.shape[3]),
         *map(_view, (query, key, value, query, attention.scales, attention.sinks)),
         *(attention.scale, attention.softcap, attention.nan_guard),
-        *(_PRECISIONS.index(attention.precision), len(terms)),
+        *(get_args(Precision).index(attention.precision), len(terms)),
         (_Term * MAX_TERMS)(*terms),
     )
 

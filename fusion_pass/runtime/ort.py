@@ -21,11 +21,10 @@ from fusion_pass.errors import MissingRuntimeError, ModelError, OptionError, bri
 from fusion_pass.graph.onnx_load import load
 from fusion_pass.graph.onnx_save import fits_one_file, save
 from fusion_pass.graph.sources import ModelSource, name_of
-from fusion_pass.graph.view import HALVES, Array
+from fusion_pass.graph.view import BFLOAT16, Array, Feed
 from fusion_pass.runtime.cuda import driver
 from fusion_pass.runtime.library import library_path
 
-Feed = Mapping[str, Array]
 CUDA = "CUDAExecutionProvider"
 OLDEST_RELEASE = (1, 23)  # as in pyproject.toml
 _REGISTERED = "fusion_pass.registered"
@@ -113,7 +112,7 @@ class Runner:
 
     def _run_bf16(self, feed: Feed) -> list[Array]:
         """ONNX Runtime's plain `run` takes only NumPy's own types."""
-        values, bf16 = onnxruntime().OrtValue, HALVES[1]
+        values, bf16 = onnxruntime().OrtValue, BFLOAT16
         arrays = {name: np.array(array, order="C") for name, array in feed.items()}
         wrapped = {
             name: values.ortvalue_from_numpy_with_onnx_type(

@@ -15,8 +15,8 @@ from fusion_pass.attention import Attention, Layout, Operand
 from fusion_pass.errors import OptionError, brief
 from fusion_pass.graph.ov_builder import Builder
 from fusion_pass.graph.ov_types import dimensions
-from fusion_pass.lower.ov_op import expand, logical_sizes, output_sizes, partial_shape
-from fusion_pass.lower.ov_plain import merge_heads, split_heads, with_four_axes
+from fusion_pass.op.openvino import expand, logical_sizes, output_sizes, partial_shape
+from fusion_pass.op.ov_plain import merge_heads, split_heads, with_four_axes
 from fusion_pass.ov_import import OvModel, OvNode, Port, ov
 from fusion_pass.runtime.opencl import tiles as tiling
 from fusion_pass.runtime.opencl.source import ENTRY, SIZES, kernel_source, work_size
@@ -71,8 +71,7 @@ class Kernels:
     def _variant(self, attention: Attention[Port]) -> Variant:
         sizes = attention.map(dimensions)
         depth, width = (logical_sizes(x)[3] for x in (sizes.query, sizes.value))
-        extras = sum(x is not None for x in attention.tensors[3:])
-        tiles = tiling.choose(self._limits, depth, width, extras)
+        tiles = tiling.choose(self._limits, depth, width, len(attention.extras))
         numbers = (number for number in count() if number != SIZES)
         numbered = attention.map(lambda _: next(numbers))
         source = kernel_source(numbered, tiles, self._limits)

@@ -14,14 +14,15 @@ from typing import Any
 import onnx
 
 from fusion_pass.errors import ModelError
-from fusion_pass.graph import onnx_load, onnx_save
-from fusion_pass.graph.onnx_convert import DOMAIN, to_ir, to_proto
+from fusion_pass.graph import onnx_load, onnx_proto, onnx_save
+from fusion_pass.graph.names import DOMAIN, OP_TYPE
+from fusion_pass.graph.onnx_convert import to_ir, to_proto
 from fusion_pass.graph.ov_load import read_ir
 from fusion_pass.graph.ov_view import Labels
 from fusion_pass.graph.ov_walk import make_names_unique
 from fusion_pass.graph.sources import ModelSource, is_openvino, name_of
-from fusion_pass.lower import native_op
-from fusion_pass.lower.ov_op import FusionPassSDPA, encode
+from fusion_pass.op.onnx import described
+from fusion_pass.op.openvino import FusionPassSDPA, encode
 from fusion_pass.ov_import import OvModel, Port, cause, ov
 
 _PACKED = "attributes"
@@ -73,9 +74,9 @@ def _from_onnx(proto: onnx.ModelProto, source: ModelSource) -> OvModel:
 
 def _repack_fused_ops(proto: onnx.ModelProto) -> None:
     """Gives the `native` target's ops the attributes and the inputs of FusionPassSDPA."""
-    for node in onnx_load.all_nodes(proto):
-        if (node.domain, node.op_type) == (DOMAIN, native_op.OP_TYPE):
-            attention = native_op.described(node, proto)
+    for node in onnx_proto.all_nodes(proto):
+        if (node.domain, node.op_type) == (DOMAIN, OP_TYPE):
+            attention = described(node, proto)
             node.input[:] = [name for name in attention.tensors if name is not None]
             node.ClearField("attribute")
             packed = json.dumps(encode(attention))
@@ -92,5 +93,5 @@ def _onnx_core() -> Any:
         return [FusionPassSDPA(inputs, **json.loads(node.get_attribute(_PACKED))).output(0)]
 
     own = ov.Core()
-    own.add_extension(reader.ConversionExtension(native_op.OP_TYPE, DOMAIN, convert))
+    own.add_extension(reader.ConversionExtension(OP_TYPE, DOMAIN, convert))
     return own

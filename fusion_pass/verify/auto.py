@@ -4,13 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 
-from fusion_pass.runtime.library import has_bf16_products
-
-
-def faster_modes() -> list[str]:
-    """The modes that beat fp32 on this CPU, slowest first. fp16 is never faster than fast."""
-    return ["fast", "bf16"] if has_bf16_products() else ["fast"]
-
 
 def choose(
     modes: Mapping[str, str],

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from fusion_pass.graph.contraction import PRODUCTS
+from fusion_pass.graph.kinds import draws_random_numbers
 from fusion_pass.graph.sizes import product
 from fusion_pass.graph.view import Graph, Node, Value
 from fusion_pass.match.site import Site
 from fusion_pass.verify.subject import Subject
-from fusion_pass.verify.whole import draws_random_numbers
 
 _COSTLY = PRODUCTS | {"Attention", "Conv", "ConvInteger", "MatMulInteger", "Softmax"}
 _LARGE = 1 << 22  # elements; a larger constant is a weight, not a stored mask

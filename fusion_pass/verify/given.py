@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 
 from fusion_pass.errors import ModelError, brief
-from fusion_pass.graph.view import Graph, Value, is_float
-from fusion_pass.runtime.ort import Feed
+from fusion_pass.graph.view import Feed, Graph, Value, is_float
 
 Inputs = str | os.PathLike[str] | Mapping[str, Any] | Sequence[Mapping[str, Any]]
 

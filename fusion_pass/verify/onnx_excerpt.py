@@ -8,14 +8,14 @@ import onnx
 import onnx_ir as ir
 from onnx import helper
 
-from fusion_pass.graph.onnx_convert import DOMAIN
+from fusion_pass.graph.names import DOMAIN
 from fusion_pass.graph.onnx_editor import Editor
-from fusion_pass.graph.onnx_load import external_tensors, inline
+from fusion_pass.graph.onnx_proto import external_tensors, inline
 from fusion_pass.graph.view import Graph, Value
 from fusion_pass.match.site import Site
 from fusion_pass.verify.excerpt import Border, Borders, Excerpt, output_name
+from fusion_pass.verify.onnx_blanks import Blank
 from fusion_pass.verify.onnx_subject import OnnxSubject
-from fusion_pass.verify.variants import Blank
 
 
 class OnnxExcerpts:
@@ -35,7 +35,7 @@ class OnnxExcerpts:
     def cut(self, site: Site, op: ir.Node, replacements: Sequence[ir.Value]) -> Excerpt:
         border, writer = self._borders.of(site), self._editor.writer(site.anchor)
         old, new = [value.handle for value, _ in site.replacements], list(replacements)
-        if blank := self._blanks.get(site.replacements[0][0].name):
+        if blank := self._blanks.get(site.output.name):
             old[0], new[0] = (writer.build("Where", *blank, x[0]) for x in (old, new))
         new += [writer.write(x.tensor) for x in (site.attention.query, site.attention.key)]
         inputs: dict[Value, None] = {}

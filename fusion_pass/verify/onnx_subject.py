@@ -7,12 +7,28 @@ from dataclasses import dataclass, replace
 
 import onnx
 
+from fusion_pass.errors import MismatchError, ModelError
 from fusion_pass.graph.onnx_save import weight_bytes
 from fusion_pass.graph.view import Value
-from fusion_pass.lower.native_op import with_precisions
+from fusion_pass.op.onnx import with_precisions
 from fusion_pass.runtime.ort import Runner
-from fusion_pass.verify import variants
+from fusion_pass.verify import memory
+from fusion_pass.verify import onnx_variants as variants
 from fusion_pass.verify.subject import Run
+
+
+def require_optimisable(fused: onnx.ModelProto, source: onnx.ModelProto) -> None:
+    """The other checks leave ONNX Runtime's optimiser off, and it has faults of its own."""
+
+    def failure(proto: onnx.ModelProto) -> ModelError | None:
+        try:
+            Runner(proto, optimize=True, library=False)
+        except ModelError as error:
+            return error
+        return None
+
+    if memory.fits(weight_bytes(fused)) and (error := failure(fused)) and not failure(source):
+        raise MismatchError(f"with its optimisations on, and unlike the source, {error}")
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,10 @@ from fusion_pass.graph.ov_builder import Builder
 from fusion_pass.graph.ov_types import numpy_type
 from fusion_pass.graph.ov_walk import all_nodes, inner_name, interface_names
 from fusion_pass.graph.view import FLOAT32, HALVES, Value
-from fusion_pass.lower.ov_op import set_precisions
+from fusion_pass.op.openvino import set_precisions
 from fusion_pass.ov_import import OvModel, Port, cause, ov
-from fusion_pass.runtime.ov_compile import Runner, exact_settings
+from fusion_pass.runtime.ov_devices import exact_settings
+from fusion_pass.runtime.ov_runner import Runner
 from fusion_pass.verify.subject import NUDGE, Run
 
 

@@ -10,14 +10,13 @@ import numpy as np
 from fusion_pass import reference
 from fusion_pass.attention import Layout, Operand
 from fusion_pass.errors import MismatchError, ModelError
-from fusion_pass.graph.view import HALVES, Array, Unknown
+from fusion_pass.graph.view import HALVES, Array, Feed, Unknown
 from fusion_pass.precision import BOUNDS
-from fusion_pass.runtime.ort import Feed
 from fusion_pass.verify import memory
 from fusion_pass.verify.compare import difference, is_telling
 from fusion_pass.verify.excerpt import Excerpt, output_name
+from fusion_pass.verify.feeds import nudged_inputs, widened_feed
 from fusion_pass.verify.samples import TRIALS, Sampler
-from fusion_pass.verify.variants import nudged_inputs, widened_feed
 
 ROUNDING = 2e-5  # two orders of summation in float32, relative to the largest output
 _LEAST_NUDGE = 2**-15  # enough to flip the rounding of a score that -10000 is added to

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Protocol
 
-from fusion_pass.graph.view import Value
-from fusion_pass.runtime.ort import Feed
+from fusion_pass.graph.view import Feed, Value
 
 NUDGE = "fusion_pass/nudge"
 

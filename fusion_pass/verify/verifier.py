@@ -6,11 +6,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from fusion_pass.errors import ModelError
-from fusion_pass.graph.view import Graph
+from fusion_pass.graph.kinds import reads_state
+from fusion_pass.graph.view import Feed, Graph
 from fusion_pass.precision import AUTO, BOUNDS, FP16_MAX
 from fusion_pass.progress import Progress
 from fusion_pass.report import Report, SiteReport, Verification
-from fusion_pass.runtime.ort import Feed
 from fusion_pass.verify import auto
 from fusion_pass.verify.compare import difference
 from fusion_pass.verify.excerpt import Excerpt
@@ -61,7 +61,7 @@ class Verifier:
 
     def _compare(self, baseline: Baseline, fused: Subject) -> Verification:
         self.progress("Running the fused model", 0, 0)
-        outputs = [excerpt.site.replacements[0][0] for excerpt, _ in self.sites]
+        outputs = [excerpt.site.output for excerpt, _ in self.sites]
         # The nudge is one ulp, unless a lossy mode or an ill-conditioned site has shown more.
         lossy = [e for _, e in self.sites if e.precision != "fp32" or (e.error or 0) > ROUNDING]
         nudge = max((e.error or BOUNDS[_first_mode(e)].weights for e in lossy), default=0.0)
@@ -85,7 +85,7 @@ class Verifier:
         """For each op, a measurement in every mode that it may get."""
         measured: dict[str, dict[str, Measurement]] = {}
         # Each run starts from the initial state, so only generated tensors can fill a KV cache.
-        stateful = any(node.op == "openvino.ReadValue" for node in self.view.nodes)
+        stateful = any(map(reads_state, self.view.nodes))
         tensors = baseline.tensors if baseline and not stateful else []
         for index, (excerpt, entry) in enumerate(self.sites):
             self.progress("Checking sites", index, len(self.sites))

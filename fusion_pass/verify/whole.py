@@ -9,28 +9,21 @@ from typing import Any
 import numpy as np
 
 from fusion_pass.errors import MismatchError, ModelError
-from fusion_pass.graph.view import HALVES, Graph, Node, Unknown, Value
+from fusion_pass.graph.kinds import draws_random_numbers
+from fusion_pass.graph.view import BFLOAT16, FLOAT16, Feed, Graph, Unknown, Value
 from fusion_pass.report import Verification
-from fusion_pass.runtime.ort import Feed
 from fusion_pass.verify import memory
 from fusion_pass.verify.compare import difference, is_telling
+from fusion_pass.verify.feeds import nudged_inputs, widened_feed
 from fusion_pass.verify.samples import TRIALS, Sampler
 from fusion_pass.verify.subject import NUDGE, Run, Subject
-from fusion_pass.verify.variants import nudged_inputs, widened_feed
 
 TOLERANCE = 1e-4  # a difference that needs no explaining, relative to an output's largest value
-_ONE_ULP = {np.dtype(np.float32): 2**-23, HALVES[0]: 2**-10, HALVES[1]: 2**-7}
+_ONE_ULP = {np.dtype(np.float32): 2**-23, FLOAT16: 2**-10, BFLOAT16: 2**-7}
 
 
 class Uncheckable(Exception):
     """The whole model cannot be compared. The message says why."""
-
-
-def draws_random_numbers(node: Node) -> bool:
-    if node.op == "Dropout":
-        return node.optional(2) is not None and node[2].number != 0
-    op = node.op.removeprefix("openvino.")
-    return op.startswith("Random") or op in ("Bernoulli", "Multinomial")
 
 
 class Baseline:

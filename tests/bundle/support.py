@@ -6,13 +6,8 @@ import shutil
 import subprocess
 
 import numpy as np
-from typer.testing import CliRunner
 
-from fusion_pass.cli import app
-
-
-def command(*arguments):
-    return CliRunner().invoke(app, [*map(str, arguments)], catch_exceptions=False)
+from tests.support import command
 
 
 def bundle(model, folder, *options):

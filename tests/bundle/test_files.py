@@ -14,9 +14,9 @@ from fusion_pass.graph.onnx_view import read_view
 from fusion_pass.runtime.cuda_offline import variants
 from models import exported
 from models.net import Net
-from tests.bundle.support import bundle, command
+from tests.bundle.support import bundle
 from tests.cuda import offline
-from tests.support import plain_attention, qkv, qkv_feed, run
+from tests.support import command, plain_attention, qkv, qkv_feed, run
 
 
 @pytest.fixture
@@ -33,6 +33,7 @@ def test_the_manifest_has_versions_and_every_files_checksum(model, tmp_path):
     manifest = bundle(model, out := tmp_path / "a" / "b")
     assert (manifest["format"], manifest["op_version"], manifest["target"]) == (1, 1, "native")
     assert manifest["runtime"]["made_with"] and manifest["fusion_pass"]
+    assert manifest["inputs"] == ["q", "k", "v"] and len(manifest["outputs"]) == 1
     sums = {
         path.relative_to(out).as_posix(): hashlib.sha256(data).hexdigest()
         for path, data in contents(out).items()
@@ -52,6 +53,13 @@ def test_a_fused_model_is_bundled_as_it_is_with_the_given_inputs(tmp_path):
     np.testing.assert_array_equal(np.load(out / "sample/input1.npy"), qkv_feed()["k"])
     want = run(out / "model.onnx", qkv_feed())[0]
     np.testing.assert_allclose(np.load(out / "sample/output0.npy"), want, atol=1e-6)
+
+
+def test_the_manifest_names_the_release_that_a_soft_cap_needs(tmp_path):
+    net = Net(23)
+    onnx.save(net.model(net.Attention(*qkv(net), softcap=2.0, is_causal=1)), tmp_path / "m.onnx")
+    manifest = bundle(tmp_path / "m.onnx", tmp_path / "out", "--target=onnx")
+    assert manifest["runtime"]["oldest"] == "1.27"
 
 
 def test_an_older_bundle_is_replaced_whole(model, tmp_path):
@@ -79,12 +87,14 @@ def test_a_failure_leaves_the_older_bundle_and_nothing_else(model, tmp_path):
     for arguments in (
         [tmp_path / "missing.onnx", "-o", out],
         [model, "-o", model],
+        [model, "-o", out, "--report", out / "model.onnx"],
         [model, "-o", tmp_path],
         [model, "-o", out, "--cuda-arch", "sm_75"],
         [model, "-o", out, "--cuda-arch", "sm_90", "--target", "ort"],
     ):
         assert command("bundle", *arguments).exit_code == 2
     assert contents(tmp_path) == before and len(list(tmp_path.iterdir())) == 2
+    assert not list(out.glob(".*"))
 
 
 def test_a_model_that_cannot_run_here_is_bundled_without_a_sample(tmp_path):

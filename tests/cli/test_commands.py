@@ -8,18 +8,12 @@ from dataclasses import replace
 import numpy as np
 import onnx
 import pytest
-from typer.testing import CliRunner
 
-from fusion_pass.cli import app
 from fusion_pass.lower import native
 from models import exported
 from models.net import Net
 from tests.files import BAD_FILES, save_external
-from tests.support import op_counts, plain_attention, qkv, qkv_feed
-
-
-def command(*arguments):
-    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+from tests.support import command, op_counts, plain_attention, qkv, qkv_feed
 
 
 @pytest.fixture(autouse=True)

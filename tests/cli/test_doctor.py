@@ -1,14 +1,13 @@
 import sys
 
 import onnxruntime
-from typer.testing import CliRunner
 
-from fusion_pass.cli import app
 from fusion_pass.runtime.library import instruction_set
+from tests.support import command
 
 
 def findings():
-    result = CliRunner().invoke(app, ["doctor"], catch_exceptions=False)
+    result = command("doctor")
     assert result.exit_code == 0
     return {line[4:20].strip(): (line[:2], line[21:]) for line in result.output.splitlines()}
 

@@ -5,8 +5,8 @@ import pytest
 
 import fusion_pass
 from fusion_pass.runtime.ort import Runner
+from fusion_pass.verify.onnx_variants import widened
 from fusion_pass.verify.samples import Trial
-from fusion_pass.verify.variants import widened
 from models import exported, full_sized
 from tests.kernels.harness import has_cuda
 from tests.support import accepted_feed, assert_close, run

@@ -34,6 +34,9 @@ CONVERTIBLE = {
 }
 INCONVERTIBLE = {
     "GroupNormalization": (18, lambda n, x: n.GroupNormalization(x, [1.0], [0.0], num_groups=1)),
+    "Affine": (9, lambda n, x: n.Affine(x, alpha=2.0, beta=1.0)),
+    "Dropout": (11, lambda n, x: n.cast(n.Dropout(x, outputs=2)[1])),
+    "QuantizeLinear": (17, lambda n, x: n.QuantizeLinear(x, 0.1, np.int8(0))),
     "MaxPool": (17, lambda n, x: n.MaxPool(x, kernel_shape=[2, 2], ceil_mode=1)),
     "RandomUniformLike": (17, lambda n, x: n.RandomUniformLike(x)),
     "Resize": (10, lambda n, x: n.Resize(x, [1.0, 1.0, 1.5, 1.5])),

@@ -7,8 +7,8 @@ from fusion_pass.graph.onnx_convert import to_ir
 from fusion_pass.graph.onnx_view import read_view
 from fusion_pass.graph.sizes import divide, evaluate, sources, symbol_of
 from fusion_pass.runtime.ort import Runner
+from fusion_pass.verify.onnx_variants import exposing
 from fusion_pass.verify.samples import Sampler, Trial
-from fusion_pass.verify.variants import exposing
 from models import exported
 
 

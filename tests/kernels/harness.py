@@ -14,7 +14,7 @@ import onnxruntime
 
 import fusion_pass
 from fusion_pass import reference
-from fusion_pass.lower.native_op import attributes, input_names
+from fusion_pass.op.onnx import attributes, input_names
 from fusion_pass.precision import BOUNDS, Bound
 from fusion_pass.runtime.ort import CUDA, require_cuda
 

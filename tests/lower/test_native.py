@@ -7,7 +7,7 @@ from onnx import helper, numpy_helper
 
 import fusion_pass
 from fusion_pass import reference
-from fusion_pass.lower.native_body import function_for
+from fusion_pass.op.onnx_body import function_for
 from fusion_pass.runtime.ort import Runner
 from models import exported
 from models.net import MIN, Net
@@ -27,6 +27,7 @@ from tests.support import (
     plain_attention,
     qkv,
     qkv_feed,
+    require_opset,
 )
 
 
@@ -49,6 +50,7 @@ def test_the_function_body_matches_the_reference_in_every_opset(seed):
 
 @pytest.mark.parametrize("opset", [7, 8, 9, 10, 11, 12, 13, 14, 21, 24])
 def test_the_opset_stays_as_it_was(opset):
+    require_opset(opset)
     net = Net(opset)
     q, k, v = (
         net.Transpose(

@@ -6,8 +6,9 @@ import pytest
 
 import fusion_pass
 from fusion_pass.runtime.ort import installed_release
+from fusion_pass.verify.feeds import widened_feed
+from fusion_pass.verify.onnx_variants import widened
 from fusion_pass.verify.samples import Trial
-from fusion_pass.verify.variants import widened, widened_feed
 from models import exported
 from models.net import MIN, Net
 from models.spellings import spell
@@ -122,6 +123,38 @@ def test_a_key_mask_a_negative_scale_and_lone_batches_suit_the_kernels(target):
     feed = {"q": normal(1, 4, 5, 8), "k": normal(2, 1, 7, 8), "v": normal(1, 4, 7, 3)}
     feed["bias"] = normal(2, 1, 1, 7) + np.float32([0, MIN]).reshape(2, 1, 1, 1)
     assert_fuses(model, target, feed)
+
+
+@each_target
+def test_huge_values_in_the_padding_have_no_effect(target):
+    model, feed = decoder()
+    feed["k"] = np.where(PADDING[:, None, :, None], feed["k"], np.float32(1e30))
+    want = run(model, feed)[0].swapaxes(1, 2)[PADDING]
+    for (got,) in stock_runs(assert_fuses(model, target).model, feed):
+        assert_close([got.swapaxes(1, 2)[PADDING]], [want])
+
+
+@each_target
+def test_a_run_time_scale_does_not_overflow_a_float16_query(target):
+    net = Net(dtype=np.float16)
+    scale = net.input("scale", [])
+    model = net.model(net.attention(*qkv(net), lambda s: net.Mul(s, scale)))
+    feed = qkv_feed(dtype=np.float16) | {"scale": np.array(100, np.float16)}
+    feed["q"] *= 1000
+    feed["k"] /= 30000
+    assert_fuses(model, target, feed, tolerance=2e-2, softmax_precision="fp16")
+
+
+@each_target
+def test_our_own_op_is_not_passed_off_as_a_stock_one(target):
+    with pytest.raises(fusion_pass.OptionError, match="fuse the original"):
+        fusion_pass.fuse(fusion_pass.fuse(plain_attention()).model, target)
+
+
+def test_a_model_that_only_the_runtimes_optimiser_rejects_is_a_mismatch(monkeypatch):
+    monkeypatch.setattr("fusion_pass.lower.stock.state_sizes", lambda *_: None)
+    with pytest.raises(fusion_pass.MismatchError, match="optimisations on"):
+        fusion_pass.fuse(exported.load("mpt.torchscript.eager.tf4"), "onnx")
 
 
 @each_target

@@ -14,6 +14,7 @@ from tests.support import (
     assert_fuses,
     assert_refused,
     assert_same_outputs,
+    causal,
     description,
     nodes,
     normal,
@@ -27,10 +28,6 @@ from tests.support import (
 
 def padding(net):
     return net.unsqueeze(net.cast(net.input("mask", ["batch", "keys"], np.int64), bool), 1, 2)
-
-
-def causal(net):
-    return net.Less(net.distance("q", "k"), 1)
 
 
 def masked_model(fill=MIN, **sizes):

@@ -5,6 +5,7 @@ from models.net import MIN, Net
 from tests.support import (
     H,
     assert_fuses,
+    causal,
     description,
     is_linear,
     normal,
@@ -42,10 +43,6 @@ def hide(net, keep):
 
 def offset(net, by=0):
     return net.Sub(net.arange("k", 2), net.Add(net.unsqueeze(net.arange("q", 2), 1), by))
-
-
-def causal(net):
-    return net.Less(net.distance("q", "k"), 1)
 
 
 def padding(net):

@@ -22,6 +22,7 @@ from tests.support import (
     op_counts,
     qkv,
     qkv_feed,
+    require_opset,
 )
 
 with warnings.catch_warnings():
@@ -31,6 +32,7 @@ NODE_CASES = [name for name in CASES if not name.endswith("_expanded")]
 
 
 def assert_passes(case, model, *, library=True):
+    require_opset(case.model.opset_import[0].version)
     run = Runner(model, library=library)
     for inputs, expected in case.data_sets:
         feed = {value.name: x for value, x in zip(case.model.graph.input, inputs, strict=True)}
@@ -55,6 +57,7 @@ def test_onnx_node_tests_pass_on_our_kernel(name):
     if len(case.model.graph.node[0].output) == 4:
         assert_refused(case.model, "its score matrix is also the output")
         return
+    require_opset(case.model.opset_import[0].version)
     result = fusion_pass.fuse(case.model)
     counts = op_counts(result.model)
     assert (counts["SDPA"], counts["Attention"]) == (1, 0)
@@ -148,12 +151,16 @@ def test_multi_head_attention_is_fused(extra, attributes):
         ({"attention_bias": normal(1, H, SQ, SQ)}, {"qkv_hidden_sizes": [40, 40, 16]}),
         ({"padding": LEFT}, {"unidirectional": 1}),
         ({"past": normal(2, B, H, 6, D)}, {"unidirectional": 1}),
+        ({"past": normal(2, B, H, 0, D)}, {"unidirectional": 1}),
+        ({"padding": np.array([2, 4, 1, 3, 9, 0, 5, 10], np.int32)}, {}),
+        ({"padding": np.array([[0], [1]], np.int32)}, {"mask_filter_value": MIN}),
     ],
 )
 def test_the_attention_of_onnx_runtimes_optimiser_is_fused(extra, attributes):
-    feed, net = {"x": normal(B, SQ, 24)} | extra, Net()
+    feed, net = {"x": normal(B, SQ, 24)} | extra, Net(13)
     for name, x in feed.items():
-        net.input(name, x.shape, x.dtype)
+        shape = {"x": ["batch", "length", 24], "past": [2, "batch", H, "past", D]}
+        net.input(name, shape.get(name, [None] * x.ndim), x.dtype)
     results = net.Attention(
         *("x", normal(24, 3 * H * D) / 4, normal(3 * H * D)),
         *(name if name in feed else None for name in ("padding", "past", "attention_bias")),

@@ -7,9 +7,9 @@ import numpy as np
 import fusion_pass
 from fusion_pass import reference
 from fusion_pass.graph.ov_walk import all_nodes
-from fusion_pass.lower.ov_op import FusionPassSDPA
+from fusion_pass.op.openvino import FusionPassSDPA
 from fusion_pass.ov_import import ov
-from fusion_pass.runtime.ov_compile import exact_settings
+from fusion_pass.runtime.ov_devices import exact_settings
 from tests.kernels.harness import error_bound
 from tests.support import assert_close
 

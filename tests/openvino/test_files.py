@@ -11,7 +11,7 @@ import pytest
 import fusion_pass
 from fusion_pass import ModelError, SaveError
 from fusion_pass.ov_import import ov
-from fusion_pass.runtime.ov_compile import Runner
+from fusion_pass.runtime.ov_runner import Runner
 from models import exported, ov_nets
 from tests.cli.test_commands import command
 from tests.openvino.support import TARGETS, compiled, source_outputs

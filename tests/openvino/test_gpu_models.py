@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import fusion_pass
-from fusion_pass.lower.ov_op import fused_ops
+from fusion_pass.op.openvino import fused_ops
 from fusion_pass.ov_import import ov
 from models import exported, ov_nets
 from tests.openvino.support import assert_fuses, compiled, source_outputs

@@ -8,7 +8,7 @@ import pytest
 
 from fusion_pass import reference
 from fusion_pass.attention import Action, Attention, Layout, Operand, Term
-from fusion_pass.lower.ov_op import FusionPassSDPA
+from fusion_pass.op.openvino import FusionPassSDPA
 from fusion_pass.ov_import import ov
 from fusion_pass.precision import BOUNDS
 from fusion_pass.runtime import ov_compile
@@ -64,7 +64,7 @@ def test_any_head_size_runs_with_a_value_size_of_its_own(size, queries):
     "limits", [Limits(48 << 10, 1024, 1, 255), Limits(4 << 10, 256, 1, 128), Limits(1024, 1, 1, 32)]
 )
 def test_other_devices_tiles_give_the_same_results(monkeypatch, limits, queries):
-    monkeypatch.setattr(ov_compile, "limits_of", lambda _: limits)
+    monkeypatch.setattr(ov_compile, "device_limits", lambda _: limits)
     feed = qkv_feed(kv_heads=1, queries=queries, keys=300, size=80)
     term = Term(mask=np.arange(300) >= 70, right=0, from_end=True, fill=-10000.0)
     assert_matches_reference(attention(feed, term, scale=0.1))

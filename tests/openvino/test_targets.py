@@ -8,10 +8,10 @@ from fusion_pass import MismatchError, OptionError
 from fusion_pass.attention import Attention, Operand, Term
 from fusion_pass.graph.ov_walk import all_nodes
 from fusion_pass.lower import openvino_gpu
-from fusion_pass.lower.ov_op import fused_ops
 from fusion_pass.lower.ov_pinning import ATTRIBUTE
+from fusion_pass.op.openvino import fused_ops
 from fusion_pass.ov_import import ov
-from fusion_pass.runtime.ov_compile import exact_settings
+from fusion_pass.runtime.ov_devices import exact_settings
 from fusion_pass.verify import ov_subject
 from fusion_pass.verify.compare import difference
 from fusion_pass.verify.samples import Trial

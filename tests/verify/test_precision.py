@@ -2,13 +2,15 @@ import numpy as np
 import pytest
 
 import fusion_pass
-from fusion_pass.lower.native_op import precisions
+from fusion_pass.op.onnx import precisions
 from fusion_pass.precision import BOUNDS
+from fusion_pass.runtime import machine
 from fusion_pass.runtime.library import has_bf16_products
 from fusion_pass.runtime.ort import Runner
 from fusion_pass.verify import auto
 from fusion_pass.verify.compare import difference
-from fusion_pass.verify.variants import widened, widened_feed
+from fusion_pass.verify.feeds import widened_feed
+from fusion_pass.verify.onnx_variants import widened
 from models import exported
 from models.net import Net
 from tests.kernels.harness import BF16
@@ -70,7 +72,7 @@ def test_a_bad_option_is_explained(options, message):
 
 
 @pytest.mark.parametrize(
-    ("tolerance", "expected"), [(1e-7, "fp32"), (1e-3, "fast"), (0.5, auto.faster_modes()[-1])]
+    ("tolerance", "expected"), [(1e-7, "fp32"), (1e-3, "fast"), (0.5, machine.faster_modes()[-1])]
 )
 def test_auto_picks_the_fastest_mode_within_the_tolerance(tolerance, expected):
     result = fusion_pass.fuse(exported.load(LLAMA), softmax_precision="auto", tolerance=tolerance)
@@ -83,7 +85,7 @@ def test_auto_picks_the_fastest_mode_within_the_tolerance(tolerance, expected):
 
 
 def test_auto_upgrades_the_least_affected_sites_first(monkeypatch):
-    monkeypatch.setattr(auto, "has_bf16_products", lambda: True)
+    monkeypatch.setattr(machine, "has_bf16_products", lambda: True)
     errors = {f"site{n}": {"fp32": 0, "fast": n, "bf16": 100 * n} for n in (4, 1, 3, 2, 5000)}
     chosen = auto.choose(
         dict.fromkeys(errors, "fp32"),

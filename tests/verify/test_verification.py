@@ -5,12 +5,12 @@ import numpy as np
 import pytest
 
 import fusion_pass
+from fusion_pass.comparison import verify_pair
 from fusion_pass.graph.onnx_editor import Editor
 from fusion_pass.lower import native
 from fusion_pass.progress import silent
 from fusion_pass.verify import memory
 from fusion_pass.verify.compare import difference
-from fusion_pass.verify.pair import verify_pair
 from models import exported
 from models.net import Net
 from tests.support import D, assert_fuses, normal, plain_attention, qkv, qkv_feed
@@ -49,8 +49,8 @@ def test_a_wrong_site_is_caught(monkeypatch, bug, whole_model_runs):
 def test_a_wrong_edit_outside_the_sites_is_caught(monkeypatch):
     real = Editor.commit
 
-    def commit(editor):
-        real(editor)
+    def commit(editor, keep):
+        real(editor, keep)
         next(node for node in editor.model.graph if node.op_type == "Add").op_type = "Sub"
 
     monkeypatch.setattr(Editor, "commit", commit)

@@ -15,7 +15,7 @@ from tools.bench.tables import milliseconds, print_table
 
 def _time_rows(arguments: argparse.Namespace, modes: list[str]) -> list[RowResult]:
     rows = [row for row in ROWS if not arguments.only or row.name in arguments.only]
-    return [time_row(row, modes, arguments.threads, arguments.rounds, peers=True) for row in rows]
+    return [time_row(row, modes, arguments.threads, arguments.rounds) for row in rows]
 
 
 def kernels(arguments: argparse.Namespace) -> None:

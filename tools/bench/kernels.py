@@ -14,9 +14,7 @@ from fusion_pass.verify.compare import difference
 from tools.bench.entrants import Entrant, Field
 from tools.bench.peak import Peak
 from tools.bench.rows import Data, Row
-
-_SETTLE = 0.03  # seconds for the last entrant's threads to stop spinning
-_BURST = 0.06  # seconds of timed calls in each turn
+from tools.bench.turns import SETTLE, burst
 
 
 @dataclass(frozen=True)
@@ -37,30 +35,11 @@ class RowResult:
         return self.best_peer / self.seconds[name]
 
 
-def burst(runs: Sequence) -> list[float]:
-    """One turn: a warm-up call that wakes the threads, then timed ones."""
-    time.sleep(_SETTLE)
-    runs[-1]()
-    times: list[float] = []
-    while len(times) < max(2, len(runs)) or sum(times) < _BURST:
-        start = time.perf_counter()
-        runs[len(times) % len(runs)]()
-        times.append(time.perf_counter() - start)
-    return times
-
-
-def time_row(
-    row: Row, modes: Sequence[str], threads: int, rounds: int, *, peers: bool
-) -> RowResult:
+def time_row(row: Row, modes: Sequence[str], threads: int, rounds: int) -> RowResult:
     data, peak = Data(row), Peak(threads)
     field = Field(data, threads)
-    entrants = [field.ours(mode) for mode in modes] + (list(field.peers()) if peers else [])
-    if (
-        peers
-        and "bf16" in modes
-        and has_bf16_products()
-        and any(e.name == "OpenVINO" for e in entrants)
-    ):
+    entrants = [field.ours(mode) for mode in modes] + list(field.peers())
+    if "bf16" in modes and has_bf16_products() and any(e.name == "OpenVINO" for e in entrants):
         entrants += field.openvino("bf16")
     checked = [
         (entrant, error) for entrant in entrants if (error := _check(entrant, data)) is not None
@@ -70,7 +49,7 @@ def time_row(
     for _ in range(rounds):
         for (entrant, _), own in zip(checked, times, strict=True):
             own += burst(entrant.runs)
-        time.sleep(_SETTLE)
+        time.sleep(SETTLE)
         peaks.append(peak.measure())
     result = RowResult(row, {}, {}, {}, statistics.median(peaks))
     for (entrant, error), seconds in zip(checked, map(statistics.median, times), strict=True):

@@ -13,9 +13,9 @@ import fusion_pass
 from fusion_pass.ov_import import OvModel, ov
 from fusion_pass.runtime.ov_read import core
 from fusion_pass.verify.compare import difference
-from tools.bench.kernels import burst
 from tools.bench.rows import GPU_ROWS, Data, Row, plain_graph
 from tools.bench.tables import milliseconds, print_table
+from tools.bench.turns import burst
 
 OURS, FIXED, UNFUSED, STOCK = "Ours", "Ours, fixed shapes", "Unfused", "Stock SDPA"
 _F32 = {"INFERENCE_PRECISION_HINT": "f32"}

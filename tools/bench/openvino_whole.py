@@ -6,12 +6,12 @@ import statistics
 from functools import partial
 
 import fusion_pass
-from fusion_pass.runtime.ov_compile import is_gpu
+from fusion_pass.runtime.ov_devices import is_gpu
 from fusion_pass.runtime.ov_read import core
 from fusion_pass.verify.compare import difference
 from tools import published
-from tools.bench.kernels import burst
 from tools.bench.tables import milliseconds, print_table
+from tools.bench.turns import burst
 from tools.bench.whole import sentences
 
 _F32 = {"INFERENCE_PRECISION_HINT": "f32"}

@@ -15,14 +15,14 @@ from pathlib import Path
 import numpy as np
 
 import fusion_pass
+from fusion_pass.graph.view import Feed
 from fusion_pass.verify.compare import difference
 from tools import published
 from tools.bench.entrants import session_options
-from tools.bench.kernels import burst
 from tools.bench.memory import peak_megabytes
 from tools.bench.tables import milliseconds, print_table
+from tools.bench.turns import burst
 
-Feed = dict[str, np.ndarray]
 ENTRANTS = ("Original", "Fused", "ORT optimiser", "OpenVINO")
 _LEAST_SECONDS = 4  # on each row with each set of sessions, since short runs are the noisiest
 _rng = np.random.default_rng(0)

@@ -28,9 +28,14 @@ struct Array {
   }
 
   std::size_t byte_count() const { return count() * std::stoul(type.substr(1)); }
-  bool is_float() const { return type == "f4" || type == "f2" || type == "V2"; }
+  bool is_float() const { return type[0] == 'f' || type == "V2"; }
 
-  float number(std::size_t index) const {
+  double number(std::size_t index) const {
+    if (type == "f8") {
+      double wide;
+      std::memcpy(&wide, &bytes[8 * index], 8);
+      return wide;
+    }
     std::uint32_t bits = 0;
     const std::size_t size = type == "f4" ? 4 : 2;
     std::memcpy(&bits, &bytes[size * index], size);
@@ -89,8 +94,8 @@ inline double difference(const Array& got, const Array& want) {
   if (!want.is_float()) return got.bytes == want.bytes ? 0 : INFINITY;
   double scale = 0, worst = 0;
   for (std::size_t i = 0; i < want.count(); ++i)  // a lower value is likely a mask's fill
-    if (const float x = want.number(i); x > -9000 && x < 1e30)
-      scale = std::max<double>(scale, std::abs(x));
+    if (const double x = want.number(i); x > -9000 && x < 1e30)
+      scale = std::max(scale, std::abs(x));
   for (std::size_t i = 0; i < want.count(); ++i) {
     const double ours = got.number(i), theirs = want.number(i);
     if (!std::isfinite(theirs) || ours == theirs) continue;
@@ -114,6 +119,12 @@ struct Job {
     device = count > 2 ? words[2] : "";
     inputs = count > 3 ? words[3] : bundle / "sample";
     outputs = count > 4 ? words[4] : "";
+  }
+
+  Array input(std::size_t index) const {
+    if (!fs::is_directory(inputs))
+      throw std::runtime_error(inputs.string() + ": is missing; name a folder of inputs");
+    return read_array(numbered(inputs, "input", index));
   }
 
   // Saves an output if asked, and compares it with the one beside the inputs, if that is there.

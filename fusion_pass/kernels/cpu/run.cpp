@@ -64,7 +64,7 @@ void run_worker(void* data, std::size_t) {
 }  // namespace
 
 void run(const Problem& p, const Device& device, const ParallelFor& parallel_for) {
-  if (p.batch == 0 || p.group == 0 || p.queries == 0 || p.value_size == 0) return;
+  if (p.has_no_output()) return;
   const Sizes sizes{p.batch * p.kv_heads, p.queries * p.group, p.keys, p.head_size, p.value_size};
   Work work{p, make_plan(sizes, device.limits)};
   const Plan& plan = work.plan;

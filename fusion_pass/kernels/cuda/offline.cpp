@@ -25,6 +25,7 @@ const char* guarded(Body body) {
 
 }  // namespace
 
+// This and the next are for the tests.
 FUSION_PASS_EXPORT const char* FusionPassPlanCuda(const Features* features, const Sizes* sizes,
                                                   const Limits* limits, Plan* plan) {
   return guarded([&] { *plan = make_plan(*features, *sizes, *limits); });

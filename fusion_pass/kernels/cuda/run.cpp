@@ -165,7 +165,7 @@ Overrides read_overrides() {
 }
 
 void run(const Problem& p, const Overrides& overrides, Stream stream, const Allocate& allocate) {
-  if (!p.batch || !p.group || !p.queries || !p.value_size) return;
+  if (p.has_no_output()) return;
   const ContextScope context(stream);
   if (!p.keys) {
     const Index count = p.batch * p.kv_heads * p.group * p.queries * p.value_size;

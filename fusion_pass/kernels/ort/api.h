@@ -83,7 +83,6 @@ constexpr Call<65, Status*(const Value*, ShapeInfo**)> GetTensorTypeAndShape;
 constexpr Call<76, Status*(Allocator*, void*)> AllocatorFree;
 constexpr Call<78, Status*(Allocator**)> GetAllocatorWithDefaultOptions;
 constexpr Call<85, Status*(const KernelInfo*, const char*, float*)> KernelInfoGetAttribute_float;
-constexpr Call<86, Status*(const KernelInfo*, const char*, std::int64_t*)> KernelInfoGetAttribute_int64;
 constexpr Call<87, Status*(const KernelInfo*, const char*, char*, std::size_t*)> KernelInfoGetAttribute_string;
 constexpr Call<88, Status*(const Context*, std::size_t*)> KernelContext_GetInputCount;
 constexpr Call<90, Status*(const Context*, std::size_t, const Value**)> KernelContext_GetInput;

@@ -85,7 +85,7 @@ FUSION_PASS_EXPORT Status* RegisterCustomOps(SessionOptions* options, const ApiB
   const Api* api = base->get_api(kApiVersion);
   if (!api)
     return (*base->get_api(1))[CreateStatus](kInvalidArgument,
-                                             "fusion-pass needs ONNX Runtime 1.18 or newer");
+                                             "fusion-pass needs ONNX Runtime 1.23 or newer");
   return guarded(*api, [&] {
     static Domain* const domain = create_domain(*api);
     api->check(AddCustomOpDomain, options, domain);

@@ -17,9 +17,11 @@ ov::CompiledModel compile(ov::Core& core, const fs::path& bundle, const fs::path
 }
 
 const std::pair<std::string, ov::element::Type> kTypes[] = {
-    {"f2", ov::element::f16},  {"f4", ov::element::f32}, {"f8", ov::element::f64},
-    {"V2", ov::element::bf16}, {"i1", ov::element::i8},  {"u1", ov::element::u8},
-    {"i4", ov::element::i32},  {"i8", ov::element::i64}, {"b1", ov::element::boolean}};
+    {"f2", ov::element::f16},    {"f4", ov::element::f32}, {"f8", ov::element::f64},
+    {"V2", ov::element::bf16},   {"i1", ov::element::i8},  {"u1", ov::element::u8},
+    {"i4", ov::element::i32},    {"i8", ov::element::i64}, {"i2", ov::element::i16},
+    {"u2", ov::element::u16},    {"u4", ov::element::u32}, {"u8", ov::element::u64},
+    {"b1", ov::element::boolean}};
 
 bool run(const Job& job) {
   ov::Core core;
@@ -28,7 +30,7 @@ bool run(const Job& job) {
   ov::CompiledModel model = compile(core, job.bundle, extension, job.device);
   ov::InferRequest request = model.create_infer_request();
   for (std::size_t i = 0; i < model.inputs().size(); ++i) {
-    const Array x = read_array(numbered(job.inputs, "input", i));
+    const Array x = job.input(i);
     const auto type = find_type(kTypes, [&](auto& row) { return row.first == x.type; }).second;
     ov::Tensor tensor(type, ov::Shape(x.shape.begin(), x.shape.end()));
     std::copy(x.bytes.begin(), x.bytes.end(), static_cast<char*>(tensor.data()));

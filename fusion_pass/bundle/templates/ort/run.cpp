@@ -20,6 +20,8 @@ const std::pair<std::string, ONNXTensorElementDataType> kTypes[] = {
     {"f8", ONNX_TENSOR_ELEMENT_DATA_TYPE_DOUBLE},  {"V2", ONNX_TENSOR_ELEMENT_DATA_TYPE_BFLOAT16},
     {"i1", ONNX_TENSOR_ELEMENT_DATA_TYPE_INT8},    {"u1", ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT8},
     {"i4", ONNX_TENSOR_ELEMENT_DATA_TYPE_INT32},   {"i8", ONNX_TENSOR_ELEMENT_DATA_TYPE_INT64},
+    {"i2", ONNX_TENSOR_ELEMENT_DATA_TYPE_INT16},   {"u2", ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT16},
+    {"u4", ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT32},  {"u8", ONNX_TENSOR_ELEMENT_DATA_TYPE_UINT64},
     {"b1", ONNX_TENSOR_ELEMENT_DATA_TYPE_BOOL}};
 
 bool run(const Job& job) {
@@ -29,7 +31,7 @@ bool run(const Job& job) {
   Ort::IoBinding binding(session);
   std::vector<Ort::Value> inputs;
   for (std::size_t i = 0; i < session.GetInputCount(); ++i) {
-    const Array x = read_array(numbered(job.inputs, "input", i));
+    const Array x = job.input(i);
     const auto type = find_type(kTypes, [&](auto& row) { return row.first == x.type; }).second;
     inputs.push_back(Ort::Value::CreateTensor(allocator, x.shape.data(), x.shape.size(), type));
     std::copy(x.bytes.begin(), x.bytes.end(), inputs.back().GetTensorMutableData<char>());

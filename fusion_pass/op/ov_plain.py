@@ -22,7 +22,7 @@ def unfused(build: Builder, attention: Attention[Port]) -> Port:
         cap = build.like(attention.softcap, scores)
         scores = build("Mul", build("Tanh", build("Div", scores, cap)), cap)
     rows = build.size(query, 2)  # which may be one, for masks that have many
-    for tensor in (x for x in attention.tensors[3:] if x is not None):
+    for tensor in attention.extras:
         own = build.size(with_four_axes(build, tensor), 2)
         rows = build("Where", build("Equal", rows, build.constant(1)), own, rows)
     for term in attention.terms:

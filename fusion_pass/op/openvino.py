@@ -15,7 +15,7 @@ from fusion_pass.errors import ModelError
 from fusion_pass.graph.ov_builder import Builder
 from fusion_pass.graph.ov_types import dimensions
 from fusion_pass.graph.ov_walk import all_nodes, bodies, redirect
-from fusion_pass.lower.native_op import TERM_INPUTS, input_names
+from fusion_pass.op.onnx import TERM_INPUTS, input_names
 from fusion_pass.ov_import import OvModel, OvNode, Port, ov
 from fusion_pass.precision import BOUNDS
 
@@ -104,7 +104,7 @@ def logical_sizes(operand: Operand[Any]) -> Sizes:
 def output_sizes(attention: Attention[Any], *, padded: bool = False) -> Sizes:
     """In the stored order, with four axes. If `padded`, the inputs' rows need not agree."""
     query, key, value = map(logical_sizes, (attention.query, attention.key, attention.value))
-    extras = [(*[1] * 4, *sizes)[-4:] for sizes in attention.tensors[3:] if sizes is not None]
+    extras = [(*[1] * 4, *sizes)[-4:] for sizes in attention.extras]
     rows = [sizes[2] for sizes in (query, *extras)]
     if padded:
         rows = [None if None in rows else max(cast(list[int], rows))]

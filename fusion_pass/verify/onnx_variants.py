@@ -1,21 +1,20 @@
-"""Altered copies of an ONNX model and of inputs, which verification compares against."""
+"""Altered copies of an ONNX model, which verification compares against."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 from onnx import TensorProto, helper, numpy_helper
 
+from fusion_pass.graph.names import PREFIX
 from fusion_pass.graph.onnx_convert import to_ir, to_proto
-from fusion_pass.graph.onnx_editor import PREFIX
-from fusion_pass.graph.onnx_load import all_nodes, all_tensors, copy, graphs, inline
+from fusion_pass.graph.onnx_proto import all_nodes, all_tensors, copy, graphs, inline
 from fusion_pass.graph.onnx_view import read_view, standard_opset, tensor_type
-from fusion_pass.graph.view import HALVES, Array, Value, is_float
-from fusion_pass.runtime.ort import Feed
+from fusion_pass.graph.view import Value
 from fusion_pass.verify.subject import NUDGE
 
 _SPECIFIED = "fusion_pass.specified"
@@ -41,13 +40,6 @@ def widened(proto: onnx.ModelProto) -> onnx.ModelProto:
             if value.type.tensor_type.elem_type in _HALF_TYPES:
                 value.type.tensor_type.elem_type = TensorProto.FLOAT
     return proto
-
-
-def widened_feed(feed: Feed) -> dict[str, Array]:
-    return {
-        name: x.astype(np.float32) if getattr(x, "dtype", None) in HALVES else x
-        for name, x in feed.items()
-    }
 
 
 def has_halves(proto: onnx.ModelProto) -> bool:
@@ -94,35 +86,6 @@ def nudged(proto: onnx.ModelProto, values: Iterable[Value]) -> onnx.ModelProto:
         graph.ClearField("node")
         graph.node.extend(rebuilt.node)
     return proto
-
-
-class Blank(NamedTuple):
-    """The first two inputs of a Where, both in the model."""
-
-    where: ir.Value
-    zero: ir.Value
-
-
-def blanked(proto: onnx.ModelProto, blanks: Mapping[str, Blank]) -> onnx.ModelProto:
-    """With some elements of the named tensors set to zero."""
-    proto = copy(proto)
-    for graph, _ in reversed(list(graphs(proto.graph))):
-        for node in list(graph.node):
-            if node.output and (blank := blanks.get(name := node.output[0])):
-                node.output[0] = f"{PREFIX}whole/{name}"
-                inputs = [blank.where.name or "", blank.zero.name or "", node.output[0]]
-                graph.node.append(helper.make_node("Where", inputs, [name]))
-    return to_proto(to_ir(proto, "the model"), proto)  # which sorts it
-
-
-def nudged_inputs(
-    feed: Feed, values: Iterable[Value], size: float, rng: np.random.Generator
-) -> Feed:
-    """The same for those of the tensors that are inputs."""
-    names = {value.name for value in values if is_float(value.dtype)} & feed.keys()
-    noise = {name: rng.uniform(1 - size, 1 + size, feed[name].shape) for name in sorted(names)}
-    moved = {name: np.asarray(feed[name] * x).astype(feed[name].dtype) for name, x in noise.items()}
-    return {**feed, **moved}
 
 
 def as_specified(proto: onnx.ModelProto) -> onnx.ModelProto:

@@ -11,12 +11,17 @@ import onnx
 
 from fusion_pass.errors import ModelError, SaveError
 from fusion_pass.graph import onnx_save
-from fusion_pass.graph.onnx_load import copy, external_tensors, inline, load, weight_files
+from fusion_pass.graph.onnx_load import load
+from fusion_pass.graph.onnx_proto import copy, external_tensors, inline, weight_files
 from fusion_pass.graph.sources import ModelSource, is_openvino, weights_file
 
 
 def source_weights(source: Path) -> set[Path]:
     return {weights_file(source)} if is_openvino(source) else weight_files(load(source))
+
+
+def output_for(model: Any, source: ModelSource) -> OnnxOutput | OpenVinoOutput:
+    return (OnnxOutput if isinstance(model, onnx.ModelProto) else OpenVinoOutput)(model, source)
 
 
 class OnnxOutput:

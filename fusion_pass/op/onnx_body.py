@@ -13,17 +13,10 @@ import numpy as np
 import onnx_ir as ir
 
 from fusion_pass.attention import Action
-from fusion_pass.graph.onnx_builder import Builder, Names
-from fusion_pass.graph.onnx_convert import DOMAIN
+from fusion_pass.graph.names import DOMAIN, OP_TYPE, Names
+from fusion_pass.graph.onnx_builder import Builder
 from fusion_pass.graph.view import BOOL, FLOAT32
-from fusion_pass.lower.native_op import (
-    OP_TYPE,
-    OPERANDS,
-    TERM_COLUMNS,
-    TERM_INPUTS,
-    UNBOUNDED,
-    input_names,
-)
+from fusion_pass.op.onnx import OPERANDS, TERM_COLUMNS, TERM_INPUTS, UNBOUNDED, input_names
 
 
 def function_for(nodes: Sequence[ir.Node], opset: int) -> ir.Function:

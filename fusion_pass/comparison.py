@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from fusion_pass.errors import MismatchError, ModelError
 from fusion_pass.formats.pair import open_pair
+from fusion_pass.graph.names import OUR_OPS
 from fusion_pass.graph.sources import ModelSource, name_of
 from fusion_pass.match.site import Site
 from fusion_pass.match.sites import find_sites
@@ -14,8 +15,6 @@ from fusion_pass.verify.given import Inputs, read_inputs
 from fusion_pass.verify.samples import Sampler
 from fusion_pass.verify.whole import Baseline, Uncheckable
 
-_FUSED_OPS = ("fusion_pass.SDPA", "extension.FusionPassSDPA")
-
 
 def verify_pair(
     a: ModelSource,
@@ -24,14 +23,14 @@ def verify_pair(
     progress: Progress,
     device: str | None = None,
 ) -> Verification:
-    """`device` is the OpenVINO device for B. A then runs on the CPU."""
+    """`device` is CUDA or one of OpenVINO's, for B. A then runs on the CPU."""
     progress("Reading", 0, 0)
     pair = open_pair(a, b, device)
     view, (source, other) = pair.view, pair.subjects
     sites = [site for site in find_sites(view) if isinstance(site, Site)]
     given = None if inputs is None else read_inputs(inputs, view)
-    outputs = [site.replacements[0][0] for site in sites]
-    outputs += [node.output for node in view.all_nodes() if node.op in _FUSED_OPS]
+    outputs = [site.output for site in sites]
+    outputs += [node.output for node in view.all_nodes() if node.op in OUR_OPS]
     # No site errors are at hand, so the queries are nudged too: scores round, not only outputs.
     outputs += [value for site in sites for value in site.attention.query.tensor.values()]
     lossy = [mode for mode in pair.modes if mode in BOUNDS and mode != "fp32"]

@@ -15,11 +15,10 @@ import onnx_ir as ir
 
 from fusion_pass.attention import Action, Attention, Layout, Operand, Term
 from fusion_pass.errors import ModelError
-from fusion_pass.graph.onnx_convert import DOMAIN
-from fusion_pass.graph.onnx_load import all_nodes, copy
+from fusion_pass.graph.names import DOMAIN, OP_TYPE
+from fusion_pass.graph.onnx_proto import all_nodes, copy
 from fusion_pass.graph.view import DType
 
-OP_TYPE = "SDPA"
 VERSION = 1
 UNBOUNDED = 2**60
 
