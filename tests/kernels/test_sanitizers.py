@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from fusion_pass.runtime.library import instruction_sets
+
 ROOT = Path(__file__).parents[2]
 BUILD = ROOT / "build" / "sanitized"
 
@@ -26,6 +28,7 @@ def test_the_kernels_make_no_stray_access_and_have_no_undefined_behaviour():
     options = [
         "-DFUSION_PASS_SANITIZE=ON",
         "-DFUSION_PASS_EMULATE_512=ON",
+        f"-DFUSION_PASS_AVX512={'avx512' in instruction_sets()}",  # slow to build in vain
         "-DCMAKE_CXX_FLAGS_RELEASE=-O1",
     ]
     subprocess.run(["cmake", "-S", ROOT, "-B", BUILD, *options], check=True)

@@ -34,6 +34,7 @@ std::vector<Choice> supported() {
   std::vector<Choice> choices;
 #if defined(FUSION_PASS_X86)
   const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+#if defined(FUSION_PASS_AVX512)
   const bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512f") &&
                           __builtin_cpu_supports("avx512bw") &&
                           __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
@@ -42,6 +43,7 @@ std::vector<Choice> supported() {
     choices.push_back({"avx512bf16", &avx512bf16});
 #endif
   if (has_avx512) choices.push_back({"avx512", &avx512});
+#endif
   if (has_avx2) choices.push_back({"avx2", &avx2});
 #endif
   choices.push_back({"portable", &portable});
