@@ -27,7 +27,7 @@ test-install: | $(BIN)/python
 
 build/oldest: pyproject.toml | $(BIN)/python
 	rm -rf $@
-	$(BIN)/python -m pip install --quiet --no-deps --target $@ \
+	$(BIN)/python -m pip install --quiet --target $@ \
 	  "onnxruntime==$$(sed -n 's/^cpu = .*>=\([0-9.]*\).*/\1/p' pyproject.toml)"
 
 onnxruntime: build/onnxruntime

@@ -39,7 +39,7 @@ class Standard(StockTarget):
         """`runtime` is the release of ONNX Runtime that is installed, if one is."""
         super().__init__(model, unspecified_padding=unspecified_padding)
         self._runtime, self._blocker = runtime or _CAPS_SINCE, why_not_raise(model)
-        for node in model.graph.all_nodes() if self._opset < OPSET else ():
+        for node in model.graph.all_nodes() if self._opset < OPSET and not self._blocker else ():
             if not node.domain and self._runtime < _KERNELS_SINCE.get(node.op_type, ()):
                 self._blocker = f"this ONNX Runtime has no kernel there for {node.op_type}"
 
