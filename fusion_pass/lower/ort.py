@@ -22,7 +22,7 @@ class Contributed(StockTarget):
     domain = "com.microsoft"
 
     def is_settled(self, anchor: Node) -> bool:
-        return anchor.op.startswith(f"{self.domain}.")
+        return anchor.op.startswith(f"{self.domain}.") and anchor.op.endswith("Attention")
 
     def keeps_halves(self, site: Site) -> bool:
         return True

@@ -145,6 +145,12 @@ def test_a_run_time_scale_does_not_overflow_a_float16_query(target):
     assert_fuses(model, target, feed, tolerance=2e-2, softmax_precision="fp16")
 
 
+def test_other_ops_of_onnx_runtime_do_not_count_as_fused_attention():
+    net = Net()
+    model = net.model(net.Gelu(net.attention(*qkv(net)), domain="com.microsoft"))
+    assert "already" not in str(assert_fuses(model, "ort", qkv_feed()).report)
+
+
 @each_target
 def test_our_own_op_is_not_passed_off_as_a_stock_one(target):
     with pytest.raises(fusion_pass.OptionError, match="fuse the original"):
