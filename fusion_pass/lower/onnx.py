@@ -38,10 +38,17 @@ class Standard(StockTarget):
     ) -> None:
         """`runtime` is the release of ONNX Runtime that is installed, if one is."""
         super().__init__(model, unspecified_padding=unspecified_padding)
-        self._runtime, self._blocker = runtime or _CAPS_SINCE, why_not_raise(model)
-        for node in model.graph.all_nodes() if self._opset < OPSET and not self._blocker else ():
+        self._runtime = runtime or _CAPS_SINCE
+        self._blocker = why_not_raise(model) or self._missing_kernel(model)
+
+    def _missing_kernel(self, model: ir.Model) -> str | None:
+        """One that the installed runtime has at the model's opset, but not at the raised one."""
+        if self._opset >= OPSET:
+            return None
+        for node in model.graph.all_nodes():
             if not node.domain and self._runtime < _KERNELS_SINCE.get(node.op_type, ()):
-                self._blocker = f"this ONNX Runtime has no kernel there for {node.op_type}"
+                return f"this ONNX Runtime has no kernel there for {node.op_type}"
+        return None
 
     def is_settled(self, anchor: Node) -> bool:
         return anchor.op == "Attention"

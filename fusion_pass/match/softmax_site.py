@@ -137,7 +137,7 @@ def _finished(graph: Graph, node: Node, factor: float, x: Recipe) -> Recipe:
         return y if number == 1 else apply("Mul", y, recipe.constant(number, dtype))
 
     dtype = recipe.existing(graph, node.output).dtype
-    x = scaled(x if x.dtype == dtype else apply("Cast", x), factor)
+    x = scaled(recipe.cast(x, dtype), factor)
     addend, beta = node.optional(2), node.attributes.get("beta", 1.0)
     return apply("Add", x, scaled(recipe.existing(graph, addend), beta)) if addend and beta else x
 
