@@ -15,16 +15,17 @@ constexpr float kExpZero = -88.f;
 template <bool Precise, int N>
 INLINE void exp_each(Vec (&x)[N]) {
   constexpr float kRounder = 0x1.8p23f + 127;  // adding it leaves n + 127 in the low bits
+  constexpr float kLog2e = 1.44269504f;
   constexpr float kFine[] = {0.00132647288f, 0.00967151318f, 0.0555073374f,
                              0.240222421f,   0.693146978f,   1};
   constexpr float kCoarse[] = {0.0550089512f, 0.24221101f, 0.69328293f, 1};
   Vec power[N], f[N];
   UNROLL for (int i = 0; i < N; ++i)
-    f[i] = max(splat(-127), x[i] * 1.44269504f);
+    x[i] = max(splat(kExpZero), x[i]);
   UNROLL for (int i = 0; i < N; ++i)
-    power[i] = f[i] + kRounder;
+    power[i] = x[i] * kLog2e + kRounder;
   UNROLL for (int i = 0; i < N; ++i)
-    f[i] -= power[i] - kRounder;
+    f[i] = x[i] * kLog2e - (power[i] - kRounder);
   UNROLL for (int i = 0; i < N; ++i)
     x[i] = splat(Precise ? kFine[0] : kCoarse[0]);
   UNROLL for (int k = 1; k < (Precise ? 6 : 4); ++k) {

@@ -40,8 +40,9 @@ class Worker {
     buffers_.tile_floats = round_up(tile + 1, kLanes) * kStripLanes;
     buffers_.scores = scratch.take<float>(buffers_.tile_floats);
     buffers_.staging = scratch.take<float>(2 * buffers_.tile_floats);
-    packed_keys_ = scratch.take<float>(tile * packed_stride(p_.head_size));
-    packed_values_ = scratch.take<float>(tile * packed_stride(p_.value_size));
+    const Index copied = plan_.streams ? 0 : tile;
+    packed_keys_ = scratch.take<float>(copied * packed_stride(p_.head_size));
+    packed_values_ = scratch.take<float>(copied * packed_stride(p_.value_size));
     queries_ = scratch.take<float>(strips * shape_.rows() * shape_.depth);
     states_ = scratch.take<char>(state_bytes());
     strips_ = scratch.take<Strip>(strips);
@@ -111,7 +112,7 @@ class Worker {
   // The worker that finishes a block's last share merges them all, always in the same order.
   bool merge_splits(Work& work, Index index) {
     const Index bytes = state_bytes();
-    for (Index s = 0; s < strip_count_; ++s) strips_[s].open(shape_);
+    for (Index s = 0; s < strip_count_; ++s) strips_[s].clear_if_blank(shape_);
     std::memcpy(work.partials + index * bytes, states_, bytes);
     if (++work.splits_done[task_.block] < plan_.key_splits) return false;
     const char* partials = work.partials + task_.block * plan_.key_splits * bytes;
@@ -195,6 +196,26 @@ class Worker {
       strip.finish(shape_);
   }
 
+  // Leaves out the keys that are negligible, and sets `effects_` for the rest.
+  template <typename KeyNorm>
+  Range worth_computing(Strip& strip, Range keys, KeyNorm key_norm) {
+    if (keys.empty() || !p_.term_count) return keys;
+    const auto negligible = [&](Range part) {
+      find_effects(strip, part);
+      return strip.negligible(p_, effects_, key_norm);
+    };
+    if (negligible(keys)) return {0, 0};
+    bool sloped = false;
+    for (int t = 0; t < p_.term_count; ++t) sloped |= effects_[t].slopes;
+    if (!sloped) return keys;
+    // Under ALiBi the first keys fade out somewhere inside a tile.
+    constexpr Index kGrain = 12;
+    while (keys.size() > kGrain && negligible({keys.begin, keys.begin + kGrain}))
+      keys.begin += kGrain;
+    find_effects(strip, keys);
+    return keys;
+  }
+
   void visit(Range tile, bool may_finish) {
     Rows keys = key_rows(task_, tile.begin), values = value_rows(task_, tile.begin);
     bool packed = false;
@@ -204,10 +225,8 @@ class Worker {
       return norm;
     };
     for (Index s = 0; s < strip_count_; ++s) {
-      const Range part = parts_[s] & tile;
+      const Range share = parts_[s] & tile, part = worth_computing(strips_[s], share, key_norm);
       if (part.empty()) continue;
-      find_effects(strips_[s], part);
-      if (p_.term_count && strips_[s].negligible(p_, effects_, key_norm)) continue;
       if (!packed) {
         keys = prepare(keys, tile.size(), packed_keys_, pack_column_pairs);
         values = prepare(values, tile.size(), packed_values_, pack_row_pairs);
@@ -219,7 +238,7 @@ class Worker {
       v.data = values[shape_.pairs ? skipped / 2 : skipped];
       prefetch_for_strip(s, part);
       strips_[s].attend(shape_, part, k, v, effects_, buffers_, prefetcher_);
-      if (may_finish && part.begin == parts_[s].begin) finish_if_complete(strips_[s]);
+      if (may_finish && share.begin == parts_[s].begin) finish_if_complete(strips_[s]);
     }
   }
 

@@ -119,8 +119,14 @@ inline float largest_norm(Rows rows, Index count) {
   Vec most{};
   for (Index r = 0; r < count; r += kLanes) {
     Vec squares[kLanes] = {};
-    for (int i = 0; i < smaller<Index>(kLanes, count - r); ++i) {
-      for (Index c = 0; c < rows.columns; c += kLanes) {
+    const Index whole =
+        rows.type == Type::f32 && count - r >= kLanes ? rows.columns / kLanes * kLanes : 0;
+    for (Index c = 0; c < whole; c += kLanes) {
+      UNROLL for (int i = 0; i < kLanes; ++i)
+        squares[i] += load(rows.floats(r + i) + c) * load(rows.floats(r + i) + c);
+    }
+    for (Index c = whole; c < rows.columns; c += kLanes) {
+      for (int i = 0; i < smaller<Index>(kLanes, count - r); ++i) {
         const Vec x = load_from(rows[r + i], rows.type, c, rows.columns);
         squares[i] += x * x;
       }

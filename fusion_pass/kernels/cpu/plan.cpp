@@ -19,14 +19,18 @@ Plan make_plan(const Sizes& sizes, const Limits& limits) {
   const Index features = sizes.head_size + sizes.value_size;
   const Index feature_bytes = features * Index{sizeof(float)};
   plan.narrow = sizes.rows <= limits.vector_lanes;
+  plan.streams = plan.narrow && sizes.f32 && sizes.head_size % limits.vector_lanes == 0 &&
+                 sizes.value_size % limits.vector_lanes == 0;
 
-  // A strip's scores stay in L1, and a tile of K and V in a quarter of L2. The narrow path reads
-  // K and V once, so its tile only sets how far ahead they are prefetched.
-  const Index by_l1 = plan.narrow ? limits.l1_bytes / feature_bytes
-                                  : limits.l1_bytes / (limits.strip_lanes * Index{sizeof(float)});
+  // A strip's scores stay in L1, and a tile of K and V in a quarter of L2. The narrow path reads a
+  // tile once: a copy of it stays in L1, and in place it is best as long as the scores allow.
+  const Index score_bytes = limits.strip_lanes * Index{sizeof(float)};
+  const Index by_l1 = limits.l1_bytes / (plan.narrow ? feature_bytes : score_bytes);
   const Index by_l2 = limits.l2_bytes / 4 / feature_bytes;
   const Index grain = plan.narrow ? 16 : 12;  // whole micro-kernels, and pairs of keys
-  plan.key_tile = std::clamp(std::min(by_l1, by_l2), 2 * grain, Index{256}) / grain * grain;
+  const Index tile = plan.streams ? std::min<Index>(limits.l2_bytes / 8 / score_bytes, 1024)
+                                  : std::min<Index>({by_l1, by_l2, 256});
+  plan.key_tile = std::max(tile, 2 * grain) / grain * grain;
 
   const double work = static_cast<double>(sizes.kv_heads) * sizes.keys * features *
                       std::max(sizes.rows, limits.vector_lanes);

@@ -15,11 +15,13 @@ struct Sizes {
   Index kv_heads;  // over the whole batch
   Index rows;      // queries times the query heads that share a KV head
   Index keys, head_size, value_size;
+  Index f32;  // 1 if K and V need no conversion
 };
 
 // A KV head's rows form strips, and strips form blocks. A task is one block with one share of keys.
 struct Plan {
-  Index narrow;  // 1 if there are too few rows to fill a register, as in decoding
+  Index narrow;   // 1 if there are too few rows to fill a register, as in decoding
+  Index streams;  // 1 if it is narrow, and reads K and V in place
   Index key_tile, strips_per_block, blocks_per_head, key_splits, tasks, workers;
   // The last blocks are each cut into several tasks, so that the threads finish together.
   Index uncut_tasks, cuts;

@@ -8,33 +8,7 @@ namespace {
 
 constexpr int kLineFloats = 16;
 
-// For the narrow path: the rows of floats that follow a tile. They may lie past a tensor's end,
-// since a prefetch cannot fault.
-struct Ahead {
-  std::uintptr_t first;
-  Index stride;
-
-  Ahead(Rows rows, Index skipped)
-      : first(reinterpret_cast<std::uintptr_t>(rows.data) + skipped * rows.stride),
-        stride(rows.stride) {}
-
-  // What a pass over some of the columns should fetch. Memory is fastest when read in order, so
-  // adjoining rows are dealt out as one run for each pass.
-  Ahead share(Index column, Index width, Index columns, Index rows) const {
-    Ahead part = *this;
-    const bool adjoining = stride == columns * 4;
-    part.first += column * 4 * (adjoining ? rows : 1);
-    if (adjoining) part.stride = width * 4;
-    return part;
-  }
-
-  INLINE void fetch(Index row, Index column) const {
-    __builtin_prefetch(reinterpret_cast<const char*>(first + row * stride + column * 4), 0, 2);
-    asm volatile("");  // or GCC drops a function that only prefetches, as having no effect
-  }
-};
-
-// For the wide path, which has much more to compute than to fetch.
+// For the wide products, which have much more to compute than to fetch.
 class RowQueue {
  public:
   void clear() { queued_ = current_ = 0; }

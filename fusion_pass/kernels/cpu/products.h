@@ -25,17 +25,13 @@ INLINE void with_constant(Index n, Body body) {
 }
 
 // sum[m][v] = Σk a[m * a_row + k * a_step] * b[k * b_step + v * kLanes], handed to `finish`.
-// `each_step` is called with every k.
+// `depth` is at least 1, and `each_step` is called with every k.
 template <int M, int V, bool Pairs, typename Finish, typename Step = void (*)(Index)>
 INLINE void micro_kernel(
     const float* a, Index a_row, Index a_step, const float* b, Index b_step, Index depth,
     Finish finish, Step each_step = [](Index) {}) {
   Vec sums[M][V];
-  UNROLL for (int m = 0; m < M; ++m) {
-    UNROLL for (int v = 0; v < V; ++v)
-      sums[m][v] = Vec{};
-  }
-  _Pragma("GCC unroll 4") for (Index k = 0; k < depth; ++k) {
+  const auto step = [&](Index k, auto first) __attribute__((always_inline)) {
     each_step(k);
     Vec row[V];
     UNROLL for (int v = 0; v < V; ++v)
@@ -43,10 +39,15 @@ INLINE void micro_kernel(
     UNROLL for (int m = 0; m < M; ++m) {
       const float* element = a + m * a_row + k * a_step;
       const Vec x = Pairs ? Vec(Bits{} + load<std::uint32_t>(element)) : splat(*element);
-      UNROLL for (int v = 0; v < V; ++v)
-        sums[m][v] = Pairs ? dot_pairs(sums[m][v], row[v], x) : sums[m][v] + x * row[v];
+      UNROLL for (int v = 0; v < V; ++v) {
+        const Vec sum = first ? -Vec{} : sums[m][v];  // adding -0 is no operation
+        sums[m][v] = Pairs ? dot_pairs(sum, row[v], x) : sum + x * row[v];
+      }
     }
-  }
+  };
+  // The first step writes the sums, which is 5% faster than clearing them. Longer unrolling spills.
+  step(0, std::true_type{});
+  _Pragma("GCC unroll 2") for (Index k = 1; k < depth; ++k) step(k, std::false_type{});
   UNROLL for (int m = 0; m < M; ++m) {
     UNROLL for (int v = 0; v < V; ++v)
       finish(m, v, sums[m][v]);
@@ -84,71 +85,18 @@ __attribute__((noinline)) void wide_scores(const float* keys, Index key_stride, 
 }
 
 // output[feature][row] = output * rescale[row] + Σkey V[key][feature] * weights[key][row]
+// Without `rescale`, the output holds nothing yet.
 template <int V, bool Pairs>
 __attribute__((noinline)) void wide_output(const float* values, Index value_stride, Index depth,
                                            Index features, const float* weights,
                                            const float* rescale, float* output) {
   for_micro_rows(features, [&](Index at, auto rows) {
-    micro_kernel<rows, V, Pairs>(values + at, 1, value_stride, weights, kStripLanes, depth,
-                                 [&](int m, int v, Vec sum) {
-                                   float* to = output + (at + m) * kStripLanes + v * kLanes;
-                                   store(to, load(to) * load(rescale + v * kLanes) + sum);
-                                 });
+    micro_kernel<rows, V, Pairs>(
+        values + at, 1, value_stride, weights, kStripLanes, depth, [&](int m, int v, Vec sum) {
+          float* to = output + (at + m) * kStripLanes + v * kLanes;
+          store(to, rescale ? load(to) * load(rescale + v * kLanes) + sum : sum);
+        });
   });
-}
-
-constexpr int kNarrowRows = 4;
-
-// With few rows the lanes run along the features instead: kLanes dot products at a time, for R
-// rows and kLanes / R keys. `queries` is [row][depth], and depth is a whole number of vectors.
-// Memory is the limit here, so both products fetch a line of `ahead` for each line that they read.
-template <int R>
-__attribute__((noinline)) void narrow_scores(const float* keys, Index key_stride, Index count,
-                                             Index depth, const float* queries, float* scores,
-                                             Ahead ahead) {
-  constexpr int kKeys = kLanes / R;
-  for (Index at = 0; at < count; at += kKeys) {
-    const float* rows[kKeys];
-    UNROLL for (int k = 0; k < kKeys; ++k)
-      rows[k] = keys + smaller(at + k, count - 1) * key_stride;
-    Vec sums[kLanes];
-    UNROLL for (int i = 0; i < kLanes; ++i)
-      sums[i] = Vec{};
-    for (Index c = 0; c < depth; c += kLanes) {
-      if (c % kLineFloats == 0) {
-        UNROLL for (int k = 0; k < kKeys; ++k)
-          ahead.fetch(at + k, c);
-      }
-      UNROLL for (int i = 0; i < kLanes; ++i)
-        sums[i] += load(rows[i / R] + c) * load(queries + i % R * depth + c);
-    }
-    float dots[kLanes];
-    store(dots, sum_each(sums));
-    UNROLL for (int k = 0; k < kKeys; ++k)
-      std::memcpy(scores + (at + k) * kStripLanes, dots + k * R, R * sizeof(float));
-  }
-}
-
-// As wide_output, with `output` stored as [row][features].
-template <int R>
-__attribute__((noinline)) void narrow_output(const float* values, Index value_stride, Index count,
-                                             Index features, const float* weights,
-                                             const float* rescale, float* output, Ahead ahead) {
-  constexpr int kVectors = R <= 2 ? 4 : kStripVectors;
-  for (Index at = 0; at < features; at += kVectors * kLanes) {
-    with_constant<kVectors>((features - at) / kLanes, [&](auto vectors) {
-      const Ahead share = ahead.share(at, vectors * kLanes, features, count);
-      micro_kernel<R, vectors, false>(
-          weights, 1, kStripLanes, values + at, value_stride, count,
-          [&](int m, int v, Vec sum) {
-            float* to = output + m * features + at + v * kLanes;
-            store(to, load(to) * rescale[m] + sum);
-          },
-          [&](Index key) {
-            for (int c = 0; c < vectors * kLanes; c += kLineFloats) share.fetch(key, c);
-          });
-    });
-  }
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 
 #include "cpu/functions.h"
 #include "cpu/products.h"
+#include "cpu/range.h"
 
 namespace fusion_pass::cpu {
 namespace {
@@ -34,11 +35,13 @@ INLINE Vec held(Vec e) {
 }
 
 // Turns scores into weights in place (with Pairs, two keys to a row), and updates `running`.
-// `rescale` gets the factor for the output so far. Returns false, with nothing changed, if every
-// weight would be 0.
+// `rescale` gets the factor for the output so far. Returns the keys that it weighed: at either
+// end it leaves out those whose weights would all be 0. If that is every key, nothing has changed.
 template <int V, Precision Mode, bool Pairs>
-__attribute__((noinline)) bool weigh(float* scores, Index count, Running& running, float* rescale) {
+__attribute__((noinline)) Range weigh(float* scores, Index count, Running& running,
+                                      float* rescale) {
   constexpr int kKeys = 4;
+  const Range all{0, count};
   for (; count % kKeys; ++count) {
     UNROLL for (int v = 0; v < V; ++v)
       store(scores + count * kStripLanes + v * kLanes, splat(-kInfinity));
@@ -52,19 +55,27 @@ __attribute__((noinline)) bool weigh(float* scores, Index count, Running& runnin
       odd[v] = max(load(scores + (j + 1) * kStripLanes + v * kLanes), odd[v]);
     }
   }
-  Ints matters{};
-  UNROLL for (int v = 0; v < V; ++v) {
-    even[v] = max(even[v], odd[v]);
-    matters |= ~(even[v] - load(running.max + v * kLanes) < kExpZero);
-  }
-  if (!any(matters)) return false;
+  UNROLL for (int v = 0; v < V; ++v)
+    even[v] = max(max(even[v], odd[v]), load(running.max + v * kLanes));
+  const auto vanish = [&](Index first) {
+    Ints matters{};
+    UNROLL for (int k = 0; k < kKeys; ++k) {
+      UNROLL for (int v = 0; v < V; ++v)
+        matters |= ~(load(scores + (first + k) * kStripLanes + v * kLanes) - even[v] < kExpZero);
+    }
+    return !any(matters);
+  };
+  Range kept{0, count};
+  while (!kept.empty() && vanish(kept.begin)) kept.begin += kKeys;
+  while (!kept.empty() && vanish(kept.end - kKeys)) kept.end -= kKeys;
+  if (kept.empty()) return kept;
 
   for (int v = 0; v < V; ++v) {
-    const Vec before = load(running.max + v * kLanes), after = max(even[v], before);
+    const Vec before = load(running.max + v * kLanes), after = even[v];
     const Vec zero = origin(after), factor = exp(before - zero);
     float* column = scores + v * kLanes;
     Vec sum{};
-    for (Index j = 0; j < count; j += kKeys) {
+    for (Index j = kept.begin; j < kept.end; j += kKeys) {
       Vec w[kKeys];
       UNROLL for (int k = 0; k < kKeys; ++k)
         w[k] = load(column + (j + k) * kStripLanes) - zero;
@@ -85,12 +96,12 @@ __attribute__((noinline)) bool weigh(float* scores, Index count, Running& runnin
     store(running.sum + v * kLanes, load(running.sum + v * kLanes) * factor + sum);
     store(rescale + v * kLanes, factor);
   }
-  return true;
+  return kept & all;
 }
 
 template <int V>
-INLINE bool weigh(Precision mode, bool pairs, float* scores, Index count, Running& running,
-                  float* rescale) {
+INLINE Range weigh(Precision mode, bool pairs, float* scores, Index count, Running& running,
+                   float* rescale) {
   if (kHasPairs && pairs)
     return weigh<V, Precision::bf16, kHasPairs>(scores, count, running, rescale);
   switch (mode) {

@@ -1,6 +1,7 @@
 // A strip: the query rows that one micro-kernel covers, with their running softmax and output.
 #pragma once
 
+#include "cpu/narrow.h"
 #include "cpu/softmax.h"
 #include "cpu/terms.h"
 
@@ -10,7 +11,7 @@ namespace {
 // What all the strips of one call have in common.
 struct Shape {
   const Problem& problem;
-  bool narrow;         // queries and output are [row][feature]; otherwise [feature][row]
+  bool narrow;         // a KV head has too few rows for the wide products
   bool pairs;          // both products take bf16 operands
   Index depth, width;  // the head size and V's, in whole vectors
 
@@ -21,6 +22,11 @@ struct Shape {
         depth(round_up(p.head_size, kLanes)),
         width(round_up(p.value_size, kLanes)) {}
 
+  // The few rows that are left over, such as a class token's, would waste most of a wide product.
+  bool is_narrow(int strip_rows) const {
+    const bool whole_vectors = depth == problem.head_size && width == problem.value_size;
+    return narrow || (strip_rows <= kLanes * 3 / 4 && !pairs && whole_vectors);
+  }
   Index rows() const { return narrow ? kLanes : kStripLanes; }
   Index state_bytes() const { return sizeof(Running) + round_up(rows() * width * 4, 64); }
 };
@@ -33,7 +39,7 @@ struct ScoreBuffers {
 
 struct Strip {
   StripRows rows;
-  Range hull;  // the keys that probably matter; it starts on an even key, for the bf16 pairs
+  Range hull;  // the keys that probably matter; with bf16 pairs, it starts on an even key
   StripTerm* terms;
   float* queries;
   Running* running;  // the output follows it in memory
@@ -57,6 +63,8 @@ struct Strip {
       running->sum[i] = running->max[i] != -kInfinity;
     }
     opened = finished = false;
+    blank_ = true;
+    narrow_ = shape.is_narrow(rows.count);
     query_norm_ = -1;
 
     hull = {0, p.keys};
@@ -64,16 +72,21 @@ struct Strip {
       terms[t].bind(p.terms[t], rows);
       hull = terms[t].trim(hull);
     }
-    hull = hull.empty() ? Range{0, 0}
-                        : Range{hull.begin / 2 * 2, smaller(round_up(hull.end, 2), p.keys)};
+    if (hull.empty()) hull = {0, 0};
+    if (shape.pairs) hull = {hull.begin / 2 * 2, smaller(round_up(hull.end, 2), p.keys)};
   }
 
   // Put off until the first tile, so that the queries can be prefetched and stay in L1.
   void open(const Shape& shape) {
     if (opened) return;
     opened = true;
-    std::memset(output(), 0, shape.rows() * shape.width * sizeof(float));
     pack_queries(shape);
+  }
+
+  // The first tile overwrites the output. This stands in for it where there was none.
+  void clear_if_blank(const Shape& shape) {
+    if (blank_) std::memset(output(), 0, shape.rows() * shape.width * sizeof(float));
+    blank_ = false;
   }
 
   // Whether every weight in a range of keys must underflow. `key_norm` gives a bound on the keys'
@@ -84,7 +97,7 @@ struct Strip {
     for (int i = 0; i < rows.count; ++i) least = smaller(least, running->max[i]);
     const auto holds = [&](float ceiling) {
       for (int t = 0; t < p.term_count; ++t) ceiling = terms[t].ceiling(effects[t], ceiling);
-      return ceiling == -kInfinity || ceiling - least < -kUnderflow;
+      return ceiling == -kInfinity || ceiling - least < kExpZero;
     };
     if (!holds(0)) return false;
     if (holds(p.softcap > 0 ? p.softcap : kAnyScore)) return true;
@@ -99,13 +112,18 @@ struct Strip {
     const Index count = range.size();
     open(shape);
     with_constant<kStripVectors>(rows.vectors, [&](auto vectors) {
-      multiply_keys<vectors>(shape, keys, count, buffers.scores, prefetcher);
+      multiply_keys<vectors>(shape, keys, count, values.data, buffers.scores, prefetcher);
       if (p.softcap > 0) soft_cap(buffers.scores, count, vectors, p.softcap);
       for (int t = 0; t < p.term_count; ++t)
         terms[t].apply(effects[t], range, buffers.scores, buffers.staging, buffers.tile_floats);
       float rescale[kStripLanes];
-      if (weigh<vectors>(p.precision, shape.pairs, buffers.scores, count, *running, rescale))
-        multiply_values<vectors>(shape, values, count, buffers.scores, rescale);
+      const Range kept =
+          weigh<vectors>(p.precision, shape.pairs, buffers.scores, count, *running, rescale);
+      if (kept.empty()) return;
+      const Index first = shape.pairs ? kept.begin / 2 : kept.begin;
+      values.data = values[first];
+      multiply_values<vectors>(shape, values, kept.size(), keys[count],
+                               buffers.scores + first * kStripLanes, rescale);
     });
   }
 
@@ -123,7 +141,7 @@ struct Strip {
     const float* from = reinterpret_cast<const float*>(other + 1);
     for (int i = 0; i < rows.count; ++i) {
       for (Index c = 0; c < shape.width; ++c) {
-        const Index at = shape.narrow ? i * shape.width + c : c * kStripLanes + i;
+        const Index at = narrow_ ? i * shape.width + c : c * kStripLanes + i;
         output()[at] = ours[i] * output()[at] + theirs[i] * from[at];
       }
     }
@@ -133,7 +151,7 @@ struct Strip {
   void finish(const Shape& shape) {
     if (finished) return;
     finished = true;
-    open(shape);
+    clear_if_blank(shape);
     const Problem& p = shape.problem;
     const Type type = p.output.type;
     const Index columns = p.value_size;
@@ -150,7 +168,7 @@ struct Strip {
         transpose(block);
       };
       Index c = 0;
-      if (!shape.narrow && type == Type::f32 && count == kLanes) {  // stays in registers
+      if (!narrow_ && type == Type::f32 && count == kLanes) {  // stays in registers
         for (; c + kLanes <= columns; c += kLanes) {
           Vec block[kLanes];
           finished_block(c, block);
@@ -160,7 +178,7 @@ struct Strip {
       }
       for (; c < columns; c += kLanes) {
         Vec block[kLanes];
-        if (shape.narrow) {
+        if (narrow_) {
           for (int i = 0; i < count; ++i)
             block[i] = live[i] ? load(sums + i * shape.width + c) * inverse[i] : Vec{};
         } else {
@@ -181,7 +199,7 @@ struct Strip {
   // The scale goes into the queries, unless they are about to be rounded to bf16.
   void pack_queries(const Shape& shape) {
     const Problem& p = shape.problem;
-    if (shape.narrow) {
+    if (narrow_) {
       for (int i = 0; i < round_up(rows.count, kNarrowRows); ++i) {
         float* row = queries + i * shape.depth;
         pack_rows(query_row(p, i), 1, row, 0);
@@ -207,43 +225,37 @@ struct Strip {
     return query_norm_;
   }
 
+  // The narrow products prefetch the start of `then`, the tile that follows theirs.
   template <int V>
-  void multiply_keys(const Shape& shape, Rows keys, Index count, float* scores,
+  void multiply_keys(const Shape& shape, Rows keys, Index count, const char* then, float* scores,
                      Prefetcher& prefetcher) const {
+    if (narrow_) return narrow_scores(keys, count, then, rows.count, shape.depth, queries, scores);
     const float* k = keys.floats(0);
     const Index stride = keys.float_stride(), size = shape.problem.head_size;
     if (kHasPairs && shape.pairs)
       return wide_scores<V, kHasPairs>(k, stride, count, (size + 1) / 2, queries, scales_, scores,
                                        prefetcher);
-    if (!shape.narrow)
-      return wide_scores<V, false>(k, stride, count, size, queries, scales_, scores, prefetcher);
-    for (Index j = 0; j < count; ++j) store(scores + j * kStripLanes, Vec{});  // the unused lanes
-    for (int i = 0; i < rows.count; i += kNarrowRows) {
-      with_constant<kNarrowRows>(rows.count - i, [&](auto r) {
-        narrow_scores<r == 3 ? 4 : int{r}>(k, stride, count, shape.depth, queries + i * shape.depth,
-                                           scores + i, Ahead(keys, count));
-      });
-    }
+    wide_scores<V, false>(k, stride, count, size, queries, scales_, scores, prefetcher);
   }
 
   template <int V>
-  void multiply_values(const Shape& shape, Rows values, Index count, const float* weights,
-                       const float* rescale) const {
+  void multiply_values(const Shape& shape, Rows values, Index count, const char* then,
+                       const float* weights, const float* rescale) {
+    if (blank_) rescale = nullptr;
+    blank_ = false;
+    if (narrow_)
+      return narrow_output(values, count, then, rows.count, shape.width, weights, rescale,
+                           output());
     const float* v = values.floats(0);
     const Index stride = values.float_stride(), size = shape.problem.value_size;
     if (kHasPairs && shape.pairs)
       return wide_output<V, kHasPairs>(v, stride, (count + 1) / 2, size, weights, rescale,
                                        output());
-    if (!shape.narrow)
-      return wide_output<V, false>(v, stride, count, size, weights, rescale, output());
-    for (int i = 0; i < rows.count; i += kNarrowRows) {
-      with_constant<kNarrowRows>(rows.count - i, [&](auto r) {
-        narrow_output<r>(v, stride, count, shape.width, weights + i, rescale + i,
-                         output() + i * shape.width, Ahead(values, count));
-      });
-    }
+    wide_output<V, false>(v, stride, count, size, weights, rescale, output());
   }
 
+  bool narrow_;  // queries and output are [row][feature]; otherwise [feature][row]
+  bool blank_;   // nothing has been written to the output
   float scales_[kStripLanes];
   float query_norm_;  // the largest |scale| * ‖q‖, or -1 until it is needed
 };

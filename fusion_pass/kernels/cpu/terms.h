@@ -3,23 +3,10 @@
 #pragma once
 
 #include "cpu/products.h"
+#include "cpu/range.h"
 
 namespace fusion_pass::cpu {
 namespace {
-
-struct Range {
-  Index begin, end;
-
-  Index size() const { return end - begin; }
-  bool empty() const { return end <= begin; }
-  Range operator&(Range other) const {
-    return {larger(begin, other.begin), smaller(end, other.end)};
-  }
-  Range operator|(Range other) const {
-    if (empty() || other.empty()) return empty() ? other : *this;
-    return {smaller(begin, other.begin), larger(end, other.end)};
-  }
-};
 
 // Which query head and query each lane computes. Lanes past `count` repeat the last row.
 struct StripRows {
@@ -143,6 +130,7 @@ class StripTerm {
     mask_.bind(term.mask, strip);
     Index least = 2 * kUnbounded, most = -2 * kUnbounded;
     sloped_ = false;
+    least_slope_ = kInfinity, most_slope_ = -kInfinity;
     for (int i = 0; i < lanes_; ++i) {
       const Index offset = term.offset ? load<Index>(strip.in(term.offset, i)) : 0;
       diagonal_[i] =
@@ -151,7 +139,10 @@ class StripTerm {
       most = larger(most, diagonal_[i]);
       slopes_[i] = term.slopes ? load_one(strip.in(term.slopes, i), term.slopes.type) : 0;
       sloped_ |= slopes_[i] != 0;
+      least_slope_ = smaller(least_slope_, slopes_[i]);
+      most_slope_ = larger(most_slope_, slopes_[i]);
     }
+    diagonals_ = {least, most + 1};
     some_rows_ = {least - term.left, most + term.right + 1};
     all_rows_ = {most - term.left, least + term.right + 1};
   }
@@ -207,34 +198,70 @@ class StripTerm {
         for (float* at = scores + j * kStripLanes; at < scores + j * kStripLanes + lanes_;
              at += kLanes)
           store(at, max(splat(term_->fill), load(at)));
-    } else if (effect.mask_drops || effect.biases || effect.slopes) {
-      evaluate(effect, keys, scores, staging, tile_floats);
-    } else if (effect.band_drops) {
-      // Only the keys at the band's two edges change.
-      Range inner = keys & all_rows_;
-      if (inner.empty()) inner = {keys.end, keys.end};
-      evaluate(effect, {keys.begin, inner.begin}, scores, staging, tile_floats);
-      evaluate(effect, {inner.end, keys.end}, scores + (inner.end - keys.begin) * kStripLanes,
-               staging, tile_floats);
+      return;
     }
+    const auto cover = [&](Effect what, Range part) {
+      if (part.empty()) return;
+      float* first = scores + (part.begin - keys.begin) * kStripLanes;
+      if (what.band_drops || what.mask_drops || (what.biases && what.slopes)) {
+        evaluate(what, part, first, staging, tile_floats);
+      } else if (what.biases) {
+        add_bias(part, first, staging);
+      } else if (what.slopes) {
+        add_slopes(part, first);
+      }
+    };
+    // The band drops keys only at its two edges.
+    Range inner = keys & all_rows_;
+    if (inner.empty()) inner = {keys.end, keys.end};
+    Effect inside = effect;
+    inside.band_drops = false;
+    cover(effect, {keys.begin, inner.begin});
+    cover(inside, inner);
+    cover(effect, {inner.end, keys.end});
   }
 
  private:
+  // A product of two intervals is largest at a corner.
   float largest_slope_gain(Range keys) const {
+    const Index first = keys.begin - (diagonals_.end - 1), last = keys.end - 1 - diagonals_.begin;
     float most = -kInfinity;
-    for (int i = 0; i < lanes_; ++i) {
-      const Index first = keys.begin - diagonal_[i], last = keys.end - 1 - diagonal_[i];
-      for (const Index distance : {first, last, larger(first, smaller<Index>(last, 0))})
-        most = larger(
-            most, slopes_[i] *
-                      static_cast<float>(term_->absolute && distance < 0 ? -distance : distance));
+    for (const Index signed_distance : {first, last, larger(first, smaller<Index>(last, 0))}) {
+      float distance = static_cast<float>(signed_distance);
+      if (term_->absolute) distance = __builtin_fabsf(distance);
+      most = larger(most, larger(least_slope_ * distance, most_slope_ * distance));
     }
     return most;
   }
 
+  void add_bias(Range keys, float* scores, float* staging) const {
+    const LaneRows::Staged bias = bias_.stage(keys, staging);
+    for (int lane = 0; lane < lanes_; lane += kLanes) {
+      for (Index j = 0; j < keys.size(); ++j) {
+        float* at = scores + j * kStripLanes + lane;
+        store(at, load(at) + bias.at(j, lane));
+      }
+    }
+  }
+
+  void add_slopes(Range keys, float* scores) const {
+    const Bits sign = Bits{} + (term_->absolute ? 0x7fffffffu : ~0u);
+    for (int lane = 0; lane < lanes_; lane += kLanes) {
+      const Vec slopes = load(slopes_ + lane);
+      Vec distance{};
+      for (int i = 0; i < kLanes; ++i)
+        distance[i] = static_cast<float>(keys.begin - diagonal_[lane + i]);
+      Ints key{};
+      for (Index j = 0; j < keys.size(); ++j, key += 1) {
+        float* at = scores + j * kStripLanes + lane;
+        store(at,
+              load(at) + slopes * Vec(Bits(distance + __builtin_convertvector(key, Vec)) & sign));
+      }
+    }
+  }
+
   void evaluate(const Effect effect, Range keys, float* scores, float* staging,
                 Index tile_floats) const {
-    if (keys.empty()) return;
     const Term& term = *term_;
     const Index count = keys.size();
     LaneRows::Staged bias{}, mask{};
@@ -279,7 +306,8 @@ class StripTerm {
   bool sloped_;
   Range some_rows_, all_rows_;  // the keys inside the band of some row, and of every row
   Index diagonal_[kStripLanes];
-  float slopes_[kStripLanes];
+  Range diagonals_;
+  float slopes_[kStripLanes], least_slope_, most_slope_;
   LaneRows bias_, mask_;
 };
 

@@ -174,10 +174,13 @@ INLINE Vec shuffle(Vec a, Vec b) {
   return shuffle<Pick>(a, b, std::make_integer_sequence<int, kLanes>{});
 }
 
-// The first (Half = 0) or second (Half = 1) of every two runs of `Run` lanes, from a and b in turn.
+// One stage of a transposition: the first (Half = 0) or second (Half = 1) of every two runs of
+// `Run` lanes, from a and b in turn. Within four lanes, two stages that take every other lane do
+// the same, and each is one instruction on every CPU.
 template <int Run, int Half>
 struct Interleave {
   static constexpr int at(int lane) {
+    if (Run < 4) return (lane & 2 ? kLanes : 0) + lane / 4 * 4 + lane % 2 * 2 + Half;
     return (lane & Run ? kLanes + lane - Run : lane) + Half * Run;
   }
 };
