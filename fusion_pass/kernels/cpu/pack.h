@@ -88,9 +88,6 @@ inline void pack_transposed(const char* const* rows, int lanes, Type type, Index
   }
 }
 
-// Two bf16 numbers in each lane, as dot_pairs takes them.
-INLINE Vec pair(Vec low, Vec high) { return Vec(round_bf16(low) >> 16 | round_bf16(high)); }
-
 // Pairs columns 2c and 2c + 1 of each row.
 inline void pack_column_pairs(Rows from, Index count, float* to, Index to_stride) {
   for (Index r = 0; r < count; ++r, to += to_stride) {
@@ -99,7 +96,7 @@ inline void pack_column_pairs(Rows from, Index count, float* to, Index to_stride
       const Vec b = c + kLanes < from.columns
                         ? load_from(from[r], from.type, c + kLanes, from.columns)
                         : Vec{};
-      store(to + c / 2, pair(shuffle<EveryOther<0>>(a, b), shuffle<EveryOther<1>>(a, b)));
+      store(to + c / 2, pair_neighbours(a, b));
     }
   }
 }
@@ -109,7 +106,7 @@ inline void pack_row_pairs(Rows from, Index count, float* to, Index to_stride) {
   for (Index r = 0; r < count; r += 2, to += to_stride) {
     for (Index c = 0; c < from.columns; c += kLanes) {
       const Vec high = r + 1 < count ? load_from(from[r + 1], from.type, c, from.columns) : Vec{};
-      store(to + c, pair(load_from(from[r], from.type, c, from.columns), high));
+      store(to + c, pair_lanes(load_from(from[r], from.type, c, from.columns), high));
     }
   }
 }

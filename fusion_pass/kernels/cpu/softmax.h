@@ -80,17 +80,18 @@ __attribute__((noinline)) Range weigh(float* scores, Index count, Running& runni
       UNROLL for (int k = 0; k < kKeys; ++k)
         w[k] = load(column + (j + k) * kStripLanes) - zero;
       exp_each<Mode == Precision::fp32>(w);
-      UNROLL for (int k = 0; k < kKeys; ++k)
-        w[k] = held<Mode>(w[k]);
-      UNROLL for (int k = 0; k < kKeys; k += Pairs ? 2 : 1) {
-        if constexpr (Pairs) {
-          store(column + (j + k) / 2 * kStripLanes,
-                Bits(w[k]) >> 16 | (Bits(w[k + 1]) & 0xffff0000u));
-        } else {
-          store(column + (j + k) * kStripLanes, w[k]);
-        }
+      // The sum is of the weights as they are held, so that they add up to 1 in the end.
+      if constexpr (Pairs) {
+        const Vec first = pair_lanes(w[0], w[1]), second = pair_lanes(w[2], w[3]);
+        const Vec ones = Vec(Bits{} + 0x3f803f80u);
+        store(column + j / 2 * kStripLanes, first);
+        store(column + (j / 2 + 1) * kStripLanes, second);
+        sum += dot_pairs(dot_pairs(Vec{}, first, ones), second, ones);
+      } else {
+        UNROLL for (int k = 0; k < kKeys; ++k)
+          store(column + (j + k) * kStripLanes, w[k] = held<Mode>(w[k]));
+        sum += (w[0] + w[1]) + (w[2] + w[3]);
       }
-      sum += (w[0] + w[1]) + (w[2] + w[3]);
     }
     store(running.max + v * kLanes, after);
     store(running.sum + v * kLanes, load(running.sum + v * kLanes) * factor + sum);

@@ -190,6 +190,27 @@ struct EveryOther {
   static constexpr int at(int lane) { return 2 * lane + Parity; }
 };
 
+// The nearest bf16 numbers, two in each lane as dot_pairs takes them: those of `a`, then of `b`.
+INLINE Vec pair_neighbours(Vec a, Vec b) {
+#if defined(__AVX512BF16__)
+  return Vec(_mm512_cvtne2ps_pbh(b, a));
+#else
+  const Vec low = shuffle<EveryOther<0>>(a, b), high = shuffle<EveryOther<1>>(a, b);
+  return Vec(round_bf16(low) >> 16 | round_bf16(high));
+#endif
+}
+
+// The same, but each lane pairs that lane of `low` and of `high`.
+INLINE Vec pair_lanes(Vec low, Vec high) {
+#if defined(__AVX512BF16__)
+  constexpr Bits kLane = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  const Bits halves = kLane | (kLane + kLanes) << 16;
+  return Vec(_mm512_permutexvar_epi16(__m512i(halves), __m512i(pair_neighbours(low, high))));
+#else
+  return Vec(round_bf16(low) >> 16 | round_bf16(high));
+#endif
+}
+
 template <int Run = 1>
 INLINE void transpose(Vec (&rows)[kLanes]) {
   UNROLL for (int i = 0; i < kLanes; ++i) {
