@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from fusion_pass import reference
-from fusion_pass.attention import Action, Attention, Operand, Term
+from fusion_pass.attention import Action, Attention, Layout, Operand, Term
 from fusion_pass.precision import BOUNDS
 from models.net import MIN
 from tests.kernels.harness import BF16, assert_matches_reference, forced, is_cuda, run_poisoned
@@ -145,6 +145,42 @@ def test_alibi_over_4096_keys_in_bf16(isa):
     slopes = (2.0 ** -np.arange(1, 7, dtype=np.float32)).reshape(6, 1, 1)
     term = Term(slopes=slopes, right=0, from_end=True, fill=-np.inf)
     assert_matches_reference(attention(feed, term, scale=0.35), isa)
+
+
+@pytest.mark.parametrize("dtype", [np.dtype(np.float32), np.dtype(np.float16), BF16])
+@pytest.mark.parametrize("order", ["bhsd", "bshd"])
+@pytest.mark.parametrize(("group", "keys"), [(1, 9), (2, 2057), (4, 1040), (7, 1101)])
+def test_decoding_reads_every_key_once_in_any_type_and_layout(isa, dtype, order, group, keys):
+    feed, layout = qkv_feed(1, 2 * group, 2, 1, keys, size=48, dtype=dtype), Layout(order)
+    operands = (Operand(reference.stored(feed[name], layout), layout) for name in "qkv")
+    assert_matches_reference(Attention(*operands, scale=0.3), isa, threads=1)
+
+
+@pytest.mark.parametrize("threads", [1, 64])
+@pytest.mark.parametrize("left_over", [1, 3, 5, 6, 7, 12, 13])
+def test_a_few_rows_after_the_last_whole_strip(isa, threads, left_over):
+    feed = qkv_feed(1, 1, 1, queries=64 + left_over, keys=600, size=32)
+    term = Term(right=0, from_end=True, fill=MIN)
+    assert_matches_reference(attention(feed, term, scale=0.18), isa, threads)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("queries", [1, 70])
+@pytest.mark.parametrize("band", [{"right": 0}, {"absolute": True, "offset": np.array([-250])}])
+def test_alibi_leaves_out_only_weights_that_underflow(isa, precision, queries, band):
+    """V is the identity, so the output is the weights, and even the least of them shows."""
+    if is_cuda(isa):
+        pytest.skip("the tensor cores' operands have less range")
+    feed = qkv_feed(1, 2, 1, queries, keys=512, size=16)
+    feed["v"] = np.eye(512, dtype=np.float32)[None, None]
+    slopes = np.float32([0.7, 0.4]).reshape(2, 1, 1) * (-1 if "absolute" in band else 1)
+    term = Term(slopes=slopes, from_end=True, fill=-np.inf, **band)
+    case = attention(feed, term, scale=0.25, precision=precision)
+    want = reference.attend(case)
+    with forced(isa, threads=1):
+        got = run_poisoned(case, want.shape)
+    assert (want < 1e-50).any()
+    np.testing.assert_allclose(got, want, rtol=0.05 if precision == "bf16" else 1e-4, atol=2e-38)
 
 
 @pytest.mark.parametrize("precision", BOUNDS)

@@ -21,13 +21,13 @@ FIELDS = (
 KB = 1024
 
 
-def plan(kv_heads, rows, keys, size, threads=2, l1=32 * KB, l2=1024 * KB, lanes=(16, 64), f32=True):
+def plan(kv_heads, rows, keys, size, threads=2, l1=32 * KB, l2=1024 * KB, lanes=(16, 64)):
     def numbers(*values):
         return (ctypes.c_int64 * len(values))(*values)
 
     result = numbers(*[0] * len(FIELDS))
     ctypes.CDLL(fusion_pass.library_path()).FusionPassPlanCpu(
-        numbers(kv_heads, rows, keys, size, size, f32), numbers(threads, l1, l2, *lanes), result
+        numbers(kv_heads, rows, keys, size, size), numbers(threads, l1, l2, *lanes), result
     )
     return dict(zip(FIELDS, result, strict=True))
 
@@ -66,11 +66,10 @@ def test_tiles_follow_the_caches():
     assert small["strips_per_block"] < large["strips_per_block"]
 
 
-@pytest.mark.parametrize("copied", [{"size": 128, "f32": False}, {"size": 72}])
-def test_decoding_takes_long_tiles_only_if_it_need_not_copy_them(copied):
-    in_place, packed = plan(8, 4, 4096, 128), plan(8, 4, 4096, **copied)
+def test_decoding_takes_long_tiles_only_if_it_need_not_copy_them():
+    in_place, packed = plan(8, 4, 4096, 128), plan(8, 4, 4096, 72)
     assert in_place["streams"] and not packed["streams"]
-    assert packed["key_tile"] * 2 * copied["size"] * 4 <= 32 * KB
+    assert packed["key_tile"] * 2 * 72 * 4 <= 32 * KB
     assert in_place["key_tile"] >= 8 * packed["key_tile"]
 
 

@@ -244,9 +244,10 @@ class Worker {
 
   // A tile of K or V as the products read it: in place if that is possible and no slower.
   Rows prepare(Rows rows, Index count, float* buffer, decltype(pack_rows) pack_pairs) const {
+    if (shape_.narrow && rows.columns % kLanes == 0) return rows;
     // Each strip reads the tile again, and rows that lie far apart evict each other meanwhile.
     const bool compact = rows.stride == rows.columns * 4 && rows.stride <= 512;
-    const bool in_place = shape_.narrow ? rows.columns % kLanes == 0 : compact || strip_count_ <= 2;
+    const bool in_place = !shape_.narrow && (compact || strip_count_ <= 2);
     if (in_place && rows.type == Type::f32 && !shape_.pairs) return rows;
     const Index stride = packed_stride(rows.columns);
     (shape_.pairs ? pack_pairs : pack_rows)(rows, count, buffer, stride);

@@ -1,4 +1,5 @@
-// The two products for a few query rows, as in decoding. The lanes run along the features.
+// The two products for a few query rows, as in decoding. The lanes run along the features, and K
+// and V are read in their own type.
 #pragma once
 
 #include "cpu/products.h"
@@ -9,65 +10,76 @@ namespace {
 constexpr int kNarrowRows = 4;
 
 // Keys first, first + step and so on, below `end`, from a tile of K or V.
+template <Type Element>
 struct Comb {
-  const float* tile;
+  static constexpr Index kBytes = bytes_of(Element), kLine = 64 / kBytes;
+
+  const char* tile;
   Index stride, first, step, end;
   std::uintptr_t lead;  // bytes from a row to the one to prefetch
 
-  // The address may lie past a tensor's end, since a prefetch cannot fault.
-  INLINE void fetch_after(const float* at) const {
-    __builtin_prefetch(reinterpret_cast<const char*>(reinterpret_cast<std::uintptr_t>(at) + lead));
-    asm volatile("");  // or GCC drops a function that only prefetches, as having no effect
+  // The prefetch may lie past a tensor's end, since it cannot fault.
+  INLINE Vec read(Index key, Index column, bool prefetch) const {
+    const char* at = tile + key * stride + column * kBytes;
+    const std::uintptr_t ahead = reinterpret_cast<std::uintptr_t>(at) + lead;
+    if (prefetch) __builtin_prefetch(reinterpret_cast<const char*>(ahead));
+    return load_full(at, Element);
   }
 };
 
 // Memory is the limit here, and a core draws up to half as much again from several sequential
-// streams as from one. So a tile is cut into runs, and each comb takes one key from every run.
+// streams as from one. So a tile of adjoining rows is cut into runs, and each comb takes one key
+// from every run. Rows that lie apart form no stream, and are taken in order.
 // Calls body(comb, first query row, constant count of rows). `then` is the tile that is read next.
 template <typename Body>
 INLINE void for_combs(Rows tile, Index count, const char* then, int rows, Body body) {
-  constexpr Index kStreams = 8, kLead = 2;
-  const Index run = ceil_div(count, kStreams) | 1;  // odd, or the runs would share the cache's sets
+  constexpr Index kKeys = 8, kLead = 2;
+  const bool runs = tile.stride == tile.columns * bytes_of(tile.type);
+  const Index combs = ceil_div(count, kKeys) | runs;  // odd runs do not share the cache's sets
+  const Index step = runs ? combs : 1, spacing = runs ? 1 : kKeys;
   const auto jump =
-      reinterpret_cast<std::uintptr_t>(then) - reinterpret_cast<std::uintptr_t>(tile[0]);
-  for (Index first = 0; first < run; ++first) {
-    const std::uintptr_t lead =
-        first + kLead < run ? kLead * tile.stride : jump + (kLead - run) * tile.stride;
-    const Comb comb{tile.floats(0), tile.float_stride(), first, run, count, lead};
-    for (int row = 0; row < rows; row += kNarrowRows)
-      with_constant<kNarrowRows>(rows - row, [&](auto size) { body(comb, row, size); });
-  }
+      reinterpret_cast<std::uintptr_t>(then) - reinterpret_cast<std::uintptr_t>(tile.data);
+  with_float_type(tile.type, [&](auto type) {
+    for (Index c = 0; c < combs; ++c) {
+      const Index first = c * spacing, end = smaller(first + kKeys * step, count);
+      const Index bytes = spacing * tile.stride;
+      const Comb<type> comb{
+          tile.data, tile.stride,
+          first,     step,
+          end,       c + kLead < combs ? kLead * bytes : jump + (kLead - combs) * bytes};
+      for (int row = 0; row < rows; row += kNarrowRows)
+        with_constant<kNarrowRows>(rows - row, [&](auto size) { body(comb, row, size); });
+    }
+  });
 }
 
 // kLanes dot products at a time, for R rows and kLanes / R keys.
-template <int R>
-__attribute__((noinline)) void comb_scores(const Comb& from, Index depth, const float* queries,
-                                           float* scores) {
+template <int R, Type Element>
+__attribute__((noinline)) void comb_scores(const Comb<Element>& comb, Index depth,
+                                           const float* queries, float* scores) {
   constexpr int kKeys = kLanes / R;
-  const Comb keys = from;
+  const auto keys = comb;  // which no store can alias
   for (Index first = keys.first; first < keys.end; first += kKeys * keys.step) {
     Index key[kKeys];  // past the end, the first is repeated
     UNROLL for (int k = 0; k < kKeys; ++k)
       key[k] = first + k * keys.step < keys.end ? first + k * keys.step : first;
     Vec sums[kLanes] = {};
-    const auto add = [&](Index c, bool fetch) __attribute__((always_inline)) {
+    const auto add = [&](Index c, bool prefetch) __attribute__((always_inline)) {
       Vec query[R];
       UNROLL for (int r = 0; r < R; ++r)
         query[r] = in_order(load(queries + r * depth + c));
       UNROLL for (int k = 0; k < kKeys; ++k) {
-        const float* at = keys.tile + key[k] * keys.stride + c;
-        if (fetch) keys.fetch_after(at);
-        const Vec x = load(at);
+        const Vec x = keys.read(key[k], c, prefetch);
         UNROLL for (int r = 0; r < R; ++r)
           sums[k * R + r] += x * query[r];
       }
     };
     Index c = 0;
-    for (; c + kLineFloats <= depth; c += kLineFloats) {
-      UNROLL for (int i = 0; i < kLineFloats; i += kLanes)
-        add(c + i, i == 0);
+    for (; c + 2 * kLanes <= depth; c += 2 * kLanes) {
+      add(c, true);
+      add(c + kLanes, kLanes >= keys.kLine);
     }
-    for (; c < depth; c += kLanes) add(c, true);
+    if (c < depth) add(c, true);
     float dots[kLanes];
     store(dots, sum_each(sums));
     UNROLL for (int k = 0; k < kKeys; ++k)
@@ -78,36 +90,40 @@ __attribute__((noinline)) void comb_scores(const Comb& from, Index depth, const 
 // As wide_scores, with `queries` stored as [row][depth], in whole vectors and whole groups of rows.
 inline void narrow_scores(Rows keys, Index count, const char* then, int rows, Index depth,
                           const float* queries, float* scores) {
-  for_combs(keys, count, then, rows, [&](const Comb& comb, int row, auto size) {
+  for_combs(keys, count, then, rows, [&](const auto& comb, int row, auto size) {
     if (row == 0)  // clears the unused lanes
-      for (Index j = comb.first; j < count; j += comb.step) store(scores + j * kStripLanes, Vec{});
+      for (Index j = comb.first; j < comb.end; j += comb.step)
+        store(scores + j * kStripLanes, Vec{});
     comb_scores<size == 3 ? 4 : int{size}>(comb, depth, queries + row * depth, scores + row);
   });
 }
 
-template <int R>
-__attribute__((noinline)) void comb_output(const Comb& from, Index features, const float* weights,
-                                           float* output) {
+template <int R, Type Element>
+__attribute__((noinline)) void comb_output(const Comb<Element>& comb, Index features,
+                                           const float* weights, float* output) {
+  const auto values = comb;
+  const auto add = [&](Index c, auto vectors) __attribute__((always_inline)) {
+    constexpr int V = vectors;
+    Vec sums[R][V] = {};
+    for (Index key = values.first; key < values.end; key += values.step) {
+      UNROLL for (int v = 0; v < V; ++v) {
+        const Vec x = values.read(key, c + v * kLanes, v * kLanes % values.kLine == 0);
+        UNROLL for (int r = 0; r < R; ++r)
+          sums[r][v] += x * weights[key * kStripLanes + r];
+      }
+    }
+    UNROLL for (int r = 0; r < R; ++r) {
+      UNROLL for (int v = 0; v < V; ++v) {
+        float* to = output + r * features + c + v * kLanes;
+        store(to, load(to) + sums[r][v]);
+      }
+    }
+  };
   constexpr int kVectors = R <= 2 ? 4 : kStripVectors;
-  const Comb values = from;
-  const Index count = ceil_div(values.end - values.first, values.step);
-  const Index value_step = values.step * values.stride;
-  for (Index at = 0; at < features; at += kVectors * kLanes) {
-    with_constant<kVectors>((features - at) / kLanes, [&](auto vectors) {
-      const float* first = values.tile + values.first * values.stride + at;
-      micro_kernel<R, vectors, false>(
-          weights + values.first * kStripLanes, 1, values.step * kStripLanes, first, value_step,
-          count,
-          [&](int m, int v, Vec sum) {
-            float* to = output + m * features + at + v * kLanes;
-            store(to, load(to) + sum);
-          },
-          [&](Index k) {
-            for (int c = 0; c < vectors * kLanes; c += kLineFloats)
-              values.fetch_after(first + k * value_step + c);
-          });
-    });
-  }
+  Index c = 0;
+  for (; c + kVectors * kLanes <= features; c += kVectors * kLanes)
+    add(c, std::integral_constant<int, kVectors>{});
+  for (; c < features; c += kLanes) add(c, std::integral_constant<int, 1>{});
 }
 
 // As wide_output, with `output` stored as [row][features], in whole vectors.
@@ -116,7 +132,7 @@ inline void narrow_output(Rows values, Index count, const char* then, int rows, 
   for (int row = 0; row < rows; ++row)
     for (float* to = output + row * features; to < output + (row + 1) * features; to += kLanes)
       store(to, rescale ? load(to) * rescale[row] : Vec{});
-  for_combs(values, count, then, rows, [&](const Comb& comb, int row, auto size) {
+  for_combs(values, count, then, rows, [&](const auto& comb, int row, auto size) {
     comb_output<size>(comb, features, weights + row, output + row * features);
   });
 }

@@ -1,16 +1,26 @@
 // Moves rows of any element type into and out of the kernel's f32 scratch layouts.
 #pragma once
 
+#include <type_traits>
+
 #include "cpu/vector.h"
 
 namespace fusion_pass::cpu {
 namespace {
 
+// Calls body(constant type).
+template <typename Body>
+INLINE void with_float_type(Type type, Body body) {
+  if (type == Type::f32) return body(std::integral_constant<Type, Type::f32>{});
+  if (type == Type::f16) return body(std::integral_constant<Type, Type::f16>{});
+  body(std::integral_constant<Type, Type::bf16>{});
+}
+
 INLINE Vec load_full(const char* from, Type type) {
   if (type == Type::f32) return load(from);
   if (type == Type::f16) return widen_f16(load<Shorts>(from));
   if (type == Type::boolean) return widen_bytes(load<Bytes>(from));
-  return Vec(__builtin_convertvector(load<Shorts>(from), Bits) << 16);
+  return widen_bf16(load<Shorts>(from));
 }
 
 __attribute__((noinline)) Vec load_part(const char* from, Type type, Index count) {

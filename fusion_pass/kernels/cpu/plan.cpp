@@ -19,7 +19,7 @@ Plan make_plan(const Sizes& sizes, const Limits& limits) {
   const Index features = sizes.head_size + sizes.value_size;
   const Index feature_bytes = features * Index{sizeof(float)};
   plan.narrow = sizes.rows <= limits.vector_lanes;
-  plan.streams = plan.narrow && sizes.f32 && sizes.head_size % limits.vector_lanes == 0 &&
+  plan.streams = plan.narrow && sizes.head_size % limits.vector_lanes == 0 &&
                  sizes.value_size % limits.vector_lanes == 0;
 
   // A strip's scores stay in L1, and a tile of K and V in a quarter of L2. The narrow path reads a

@@ -15,7 +15,6 @@ struct Sizes {
   Index kv_heads;  // over the whole batch
   Index rows;      // queries times the query heads that share a KV head
   Index keys, head_size, value_size;
-  Index f32;  // 1 if K and V need no conversion
 };
 
 // A KV head's rows form strips, and strips form blocks. A task is one block with one share of keys.

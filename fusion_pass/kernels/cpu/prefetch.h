@@ -6,8 +6,6 @@
 namespace fusion_pass::cpu {
 namespace {
 
-constexpr int kLineFloats = 16;
-
 // For the wide products, which have much more to compute than to fetch.
 class RowQueue {
  public:

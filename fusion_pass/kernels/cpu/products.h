@@ -24,18 +24,16 @@ INLINE void with_constant(Index n, Body body) {
   body(std::integral_constant<int, Most>{});
 }
 
-// sum[m][v] = Σk a[m * a_row + k * a_step] * b[k * b_step + v * kLanes], handed to `finish`.
-// `depth` is at least 1, and `each_step` is called with every k.
-template <int M, int V, bool Pairs, typename Finish, typename Step = void (*)(Index)>
-INLINE void micro_kernel(
-    const float* a, Index a_row, Index a_step, const float* b, Index b_step, Index depth,
-    Finish finish, Step each_step = [](Index) {}) {
+// sum[m][v] = Σk a[m * a_row + k * a_step] * b[k * kStripLanes + v * kLanes], handed to `finish`.
+// `depth` is at least 1.
+template <int M, int V, bool Pairs, typename Finish>
+INLINE void micro_kernel(const float* a, Index a_row, Index a_step, const float* b, Index depth,
+                         Finish finish) {
   Vec sums[M][V];
   const auto step = [&](Index k, auto first) __attribute__((always_inline)) {
-    each_step(k);
     Vec row[V];
     UNROLL for (int v = 0; v < V; ++v)
-      row[v] = load(b + k * b_step + v * kLanes);
+      row[v] = load(b + k * kStripLanes + v * kLanes);
     UNROLL for (int m = 0; m < M; ++m) {
       const float* element = a + m * a_row + k * a_step;
       const Vec x = Pairs ? Vec(Bits{} + load<std::uint32_t>(element)) : splat(*element);
@@ -76,7 +74,7 @@ __attribute__((noinline)) void wide_scores(const float* keys, Index key_stride, 
                                            float* scores, Prefetcher& prefetcher) {
   for_micro_rows(count, [&](Index at, auto rows) {
     prefetcher.step();
-    micro_kernel<rows, V, Pairs>(keys + at * key_stride, key_stride, 1, queries, kStripLanes, depth,
+    micro_kernel<rows, V, Pairs>(keys + at * key_stride, key_stride, 1, queries, depth,
                                  [&](int m, int v, Vec sum) {
                                    if (Pairs) sum *= load(scales + v * kLanes);
                                    store(scores + (at + m) * kStripLanes + v * kLanes, sum);
@@ -92,7 +90,7 @@ __attribute__((noinline)) void wide_output(const float* values, Index value_stri
                                            const float* rescale, float* output) {
   for_micro_rows(features, [&](Index at, auto rows) {
     micro_kernel<rows, V, Pairs>(
-        values + at, 1, value_stride, weights, kStripLanes, depth, [&](int m, int v, Vec sum) {
+        values + at, 1, value_stride, weights, depth, [&](int m, int v, Vec sum) {
           float* to = output + (at + m) * kStripLanes + v * kLanes;
           store(to, rescale ? load(to) * load(rescale + v * kLanes) + sum : sum);
         });

@@ -65,12 +65,7 @@ void run_worker(void* data, std::size_t) {
 
 void run(const Problem& p, const Device& device, const ParallelFor& parallel_for) {
   if (p.has_no_output()) return;
-  const Sizes sizes{p.batch * p.kv_heads,
-                    p.queries * p.group,
-                    p.keys,
-                    p.head_size,
-                    p.value_size,
-                    p.key.type == Type::f32 && p.value.type == Type::f32};
+  const Sizes sizes{p.batch * p.kv_heads, p.queries * p.group, p.keys, p.head_size, p.value_size};
   Work work{p, make_plan(sizes, device.limits)};
   const Plan& plan = work.plan;
 

@@ -137,6 +137,16 @@ INLINE Vec widen_f16(Shorts halves) {
 #endif
 }
 
+INLINE Vec widen_bf16(Shorts halves) {
+#if defined(__AVX512F__)
+  return Vec(Bits(_mm512_maskz_cvtepu16_epi32(0xffff, __m256i(halves))) << 16);
+#elif defined(__AVX2__)
+  return Vec(Bits(_mm256_cvtepu16_epi32(__m128i(halves))) << 16);
+#else
+  return Vec(__builtin_convertvector(halves, Bits) << 16);
+#endif
+}
+
 INLINE Shorts narrow_f16(Vec x) {
 #if defined(__AVX512F__)
   return Shorts(_mm512_maskz_cvtps_ph(0xffff, x, _MM_FROUND_TO_NEAREST_INT));
