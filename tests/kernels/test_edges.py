@@ -183,6 +183,20 @@ def test_alibi_leaves_out_only_weights_that_underflow(isa, precision, queries, b
     np.testing.assert_allclose(got, want, rtol=0.05 if precision == "bf16" else 1e-4, atol=2e-38)
 
 
+@pytest.mark.parametrize("slope", [-np.inf, np.inf, np.nan])
+@pytest.mark.parametrize("queries", [1, 20])
+def test_a_slope_that_is_not_finite_spoils_only_its_own_head(isa, slope, queries):
+    if is_cuda(isa):
+        pytest.skip("it is about the CPU's bound on a strip of several heads")
+    feed, slopes = qkv_feed(1, 2, 1, queries, keys=200), np.float32([slope, -2]).reshape(2, 1, 1)
+    term = Term(slopes=slopes, absolute=True, offset=np.array([90]))
+    case = attention(feed, term, scale=0.25, sinks=np.zeros((2, 1, 1), np.float32))
+    with np.errstate(invalid="ignore"):
+        want = reference.attend(case)
+    with forced(isa):
+        np.testing.assert_allclose(run_poisoned(case, want.shape), want, atol=1e-5)
+
+
 @pytest.mark.parametrize("precision", BOUNDS)
 def test_every_mode_with_every_valid_length_padding_side_and_causality(isa, precision):
     length = 37

@@ -173,7 +173,7 @@ class Worker {
     }
   }
 
-  void prefetch_for_strip(Index s, Range part) {
+  void prefetch_for_strip(Index s, Range part, bool ends) {
     RowQueue& queue = prefetcher_.strip;
     queue.clear();
     if (p_.group > 1) return;  // a strip's rows would not be evenly spaced
@@ -183,7 +183,6 @@ class Worker {
         queue.add({view.row(task.batch, task.kv_head, first), view.row_stride, view.type, columns},
                   smaller<Index>(kStripLanes, task.rows.end - first), &view == &p_.output);
     };
-    const bool ends = part.begin == parts_[s].begin;
     if (ends) add(p_.output, p_.value_size, task_, s);
     if (s + 1 < strip_count_ && !strips_[s + 1].opened) add(p_.query, p_.head_size, task_, s + 1);
     if (s + 1 == strip_count_ && ends) add(p_.query, p_.head_size, next_, 0);
@@ -236,15 +235,16 @@ class Worker {
       Rows k = keys, v = values;
       k.data = keys[skipped];
       v.data = values[shape_.pairs ? skipped / 2 : skipped];
-      prefetch_for_strip(s, part);
+      const bool ends = share.begin == parts_[s].begin;
+      prefetch_for_strip(s, part, ends);
       strips_[s].attend(shape_, part, k, v, effects_, buffers_, prefetcher_);
-      if (may_finish && share.begin == parts_[s].begin) finish_if_complete(strips_[s]);
+      if (may_finish && ends) finish_if_complete(strips_[s]);
     }
   }
 
   // A tile of K or V as the products read it: in place if that is possible and no slower.
   Rows prepare(Rows rows, Index count, float* buffer, decltype(pack_rows) pack_pairs) const {
-    if (shape_.narrow && rows.columns % kLanes == 0) return rows;
+    if (plan_.streams) return rows;
     // Each strip reads the tile again, and rows that lie far apart evict each other meanwhile.
     const bool compact = rows.stride == rows.columns * 4 && rows.stride <= 512;
     const bool in_place = !shape_.narrow && (compact || strip_count_ <= 2);

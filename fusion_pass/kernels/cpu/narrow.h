@@ -7,7 +7,7 @@
 namespace fusion_pass::cpu {
 namespace {
 
-constexpr int kNarrowRows = 4;
+constexpr int kNarrowRows = 4, kCombKeys = 8;
 
 // Keys first, first + step and so on, below `end`, from a tile of K or V.
 template <Type Element>
@@ -32,16 +32,15 @@ struct Comb {
 // from every run. Rows that lie apart form no stream, and are taken in order.
 // Calls body(comb, first query row, constant count of rows). `then` is the tile that is read next.
 template <typename Body>
-INLINE void for_combs(Rows tile, Index count, const char* then, int rows, Body body) {
-  constexpr Index kKeys = 8, kLead = 2;
+INLINE void for_combs(Rows tile, Index count, std::uintptr_t then, int rows, Body body) {
+  constexpr Index kLead = 2;
   const bool runs = tile.stride == tile.columns * bytes_of(tile.type);
-  const Index combs = ceil_div(count, kKeys) | runs;  // odd runs do not share the cache's sets
-  const Index step = runs ? combs : 1, spacing = runs ? 1 : kKeys;
-  const auto jump =
-      reinterpret_cast<std::uintptr_t>(then) - reinterpret_cast<std::uintptr_t>(tile.data);
+  const Index combs = ceil_div(count, kCombKeys) | runs;  // odd runs do not share the cache's sets
+  const Index step = runs ? combs : 1, spacing = runs ? 1 : kCombKeys;
+  const std::uintptr_t jump = then - tile.address(0);
   with_float_type(tile.type, [&](auto type) {
     for (Index c = 0; c < combs; ++c) {
-      const Index first = c * spacing, end = smaller(first + kKeys * step, count);
+      const Index first = c * spacing, end = smaller(first + kCombKeys * step, count);
       const Index bytes = spacing * tile.stride;
       const Comb<type> comb{
           tile.data, tile.stride,
@@ -53,11 +52,11 @@ INLINE void for_combs(Rows tile, Index count, const char* then, int rows, Body b
   });
 }
 
-// kLanes dot products at a time, for R rows and kLanes / R keys.
+// Up to kLanes dot products at a time, for R rows and several keys.
 template <int R, Type Element>
 __attribute__((noinline)) void comb_scores(const Comb<Element>& comb, Index depth,
                                            const float* queries, float* scores) {
-  constexpr int kKeys = kLanes / R;
+  constexpr int kKeys = smaller(kLanes / R, kCombKeys);
   const auto keys = comb;  // which no store can alias
   for (Index first = keys.first; first < keys.end; first += kKeys * keys.step) {
     Index key[kKeys];  // past the end, the first is repeated
@@ -88,7 +87,7 @@ __attribute__((noinline)) void comb_scores(const Comb<Element>& comb, Index dept
 }
 
 // As wide_scores, with `queries` stored as [row][depth], in whole vectors and whole groups of rows.
-inline void narrow_scores(Rows keys, Index count, const char* then, int rows, Index depth,
+inline void narrow_scores(Rows keys, Index count, std::uintptr_t then, int rows, Index depth,
                           const float* queries, float* scores) {
   for_combs(keys, count, then, rows, [&](const auto& comb, int row, auto size) {
     if (row == 0)  // clears the unused lanes
@@ -127,7 +126,7 @@ __attribute__((noinline)) void comb_output(const Comb<Element>& comb, Index feat
 }
 
 // As wide_output, with `output` stored as [row][features], in whole vectors.
-inline void narrow_output(Rows values, Index count, const char* then, int rows, Index features,
+inline void narrow_output(Rows values, Index count, std::uintptr_t then, int rows, Index features,
                           const float* weights, const float* rescale, float* output) {
   for (int row = 0; row < rows; ++row)
     for (float* to = output + row * features; to < output + (row + 1) * features; to += kLanes)

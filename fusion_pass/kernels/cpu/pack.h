@@ -59,6 +59,10 @@ struct Rows {
   Index columns;
 
   const char* operator[](Index row) const { return data + row * stride; }
+  // For a row that may lie past the tensor's end.
+  std::uintptr_t address(Index row) const {
+    return reinterpret_cast<std::uintptr_t>(data) + row * stride;
+  }
   const float* floats(Index row) const { return reinterpret_cast<const float*>((*this)[row]); }
   Index float_stride() const { return stride / Index{sizeof(float)}; }
 };

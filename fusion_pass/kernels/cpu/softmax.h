@@ -55,13 +55,14 @@ __attribute__((noinline)) Range weigh(float* scores, Index count, Running& runni
       odd[v] = max(load(scores + (j + 1) * kStripLanes + v * kLanes), odd[v]);
     }
   }
+  Vec most[V];
   UNROLL for (int v = 0; v < V; ++v)
-    even[v] = max(max(even[v], odd[v]), load(running.max + v * kLanes));
+    most[v] = max(max(even[v], odd[v]), load(running.max + v * kLanes));
   const auto vanish = [&](Index first) {
     Ints matters{};
     UNROLL for (int k = 0; k < kKeys; ++k) {
       UNROLL for (int v = 0; v < V; ++v)
-        matters |= ~(load(scores + (first + k) * kStripLanes + v * kLanes) - even[v] < kExpZero);
+        matters |= ~(load(scores + (first + k) * kStripLanes + v * kLanes) - most[v] < kExpZero);
     }
     return !any(matters);
   };
@@ -71,7 +72,7 @@ __attribute__((noinline)) Range weigh(float* scores, Index count, Running& runni
   if (kept.empty()) return kept;
 
   for (int v = 0; v < V; ++v) {
-    const Vec before = load(running.max + v * kLanes), after = even[v];
+    const Vec before = load(running.max + v * kLanes), after = most[v];
     const Vec zero = origin(after), factor = exp(before - zero);
     float* column = scores + v * kLanes;
     Vec sum{};

@@ -83,7 +83,8 @@ struct Strip {
     pack_queries(shape);
   }
 
-  // The first tile overwrites the output. This stands in for it where there was none.
+  // The first tile overwrites the output, and this stands in for it where there was none. The
+  // features that pad V to whole vectors may stay unset: they are read, but never stored.
   void clear_if_blank(const Shape& shape) {
     if (blank_) std::memset(output(), 0, shape.rows() * shape.width * sizeof(float));
     blank_ = false;
@@ -112,7 +113,7 @@ struct Strip {
     const Index count = range.size();
     open(shape);
     with_constant<kStripVectors>(rows.vectors, [&](auto vectors) {
-      multiply_keys<vectors>(shape, keys, count, values.data, buffers.scores, prefetcher);
+      multiply_keys<vectors>(shape, keys, count, values.address(0), buffers.scores, prefetcher);
       if (p.softcap > 0) soft_cap(buffers.scores, count, vectors, p.softcap);
       for (int t = 0; t < p.term_count; ++t)
         terms[t].apply(effects[t], range, buffers.scores, buffers.staging, buffers.tile_floats);
@@ -122,7 +123,7 @@ struct Strip {
       if (kept.empty()) return;
       const Index first = shape.pairs ? kept.begin / 2 : kept.begin;
       values.data = values[first];
-      multiply_values<vectors>(shape, values, kept.size(), keys[count],
+      multiply_values<vectors>(shape, values, kept.size(), keys.address(count),
                                buffers.scores + first * kStripLanes, rescale);
     });
   }
@@ -227,7 +228,7 @@ struct Strip {
 
   // The narrow products prefetch the start of `then`, the tile that follows theirs.
   template <int V>
-  void multiply_keys(const Shape& shape, Rows keys, Index count, const char* then, float* scores,
+  void multiply_keys(const Shape& shape, Rows keys, Index count, std::uintptr_t then, float* scores,
                      Prefetcher& prefetcher) const {
     if (narrow_) return narrow_scores(keys, count, then, rows.count, shape.depth, queries, scores);
     const float* k = keys.floats(0);
@@ -239,7 +240,7 @@ struct Strip {
   }
 
   template <int V>
-  void multiply_values(const Shape& shape, Rows values, Index count, const char* then,
+  void multiply_values(const Shape& shape, Rows values, Index count, std::uintptr_t then,
                        const float* weights, const float* rescale) {
     if (blank_) rescale = nullptr;
     blank_ = false;

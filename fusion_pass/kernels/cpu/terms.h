@@ -140,7 +140,7 @@ class StripTerm {
       slopes_[i] = term.slopes ? load_one(strip.in(term.slopes, i), term.slopes.type) : 0;
       sloped_ |= slopes_[i] != 0;
       least_slope_ = smaller(least_slope_, slopes_[i]);
-      most_slope_ = larger(most_slope_, slopes_[i]);
+      most_slope_ = __builtin_isfinite(slopes_[i]) ? larger(most_slope_, slopes_[i]) : kInfinity;
     }
     diagonals_ = {least, most + 1};
     some_rows_ = {least - term.left, most + term.right + 1};
@@ -224,6 +224,7 @@ class StripTerm {
  private:
   // A product of two intervals is largest at a corner.
   float largest_slope_gain(Range keys) const {
+    if (most_slope_ == kInfinity) return kInfinity;
     const Index first = keys.begin - (diagonals_.end - 1), last = keys.end - 1 - diagonals_.begin;
     float most = -kInfinity;
     for (const Index signed_distance : {first, last, larger(first, smaller<Index>(last, 0))}) {
@@ -234,6 +235,7 @@ class StripTerm {
     return most;
   }
 
+  // The two common cases of evaluate(), without its branches.
   void add_bias(Range keys, float* scores, float* staging) const {
     const LaneRows::Staged bias = bias_.stage(keys, staging);
     for (int lane = 0; lane < lanes_; lane += kLanes) {
@@ -307,7 +309,8 @@ class StripTerm {
   Range some_rows_, all_rows_;  // the keys inside the band of some row, and of every row
   Index diagonal_[kStripLanes];
   Range diagonals_;
-  float slopes_[kStripLanes], least_slope_, most_slope_;
+  float slopes_[kStripLanes];
+  float least_slope_, most_slope_;  // the most is infinite if any is not finite
   LaneRows bias_, mask_;
 };
 
