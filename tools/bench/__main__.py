@@ -78,6 +78,12 @@ def precision(arguments: argparse.Namespace) -> None:
     headings += ["MiniLM embedding", "distilgpt2 logits", "Same next token"]
     print_table(headings, map(cells, names))
 
+    def row_cells(result: RowResult) -> list[str]:
+        times = (f"{milliseconds(result.seconds[n])} ({result.ratio(n):.2f}×)" for n in names)
+        return [result.row.name, milliseconds(result.best_peer), *times]
+
+    print_table(["Row", "Best float32 peer", *names], map(row_cells, results))
+
 
 def models(arguments: argparse.Namespace) -> None:
     """whole published models, with their peak memory"""
