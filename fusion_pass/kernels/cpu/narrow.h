@@ -7,7 +7,7 @@
 namespace fusion_pass::cpu {
 namespace {
 
-constexpr int kNarrowRows = 4, kCombKeys = 8;
+constexpr int kNarrowRows = 4, kCombKeys = larger(kLanes, 8);
 
 // Keys first, first + step and so on, below `end`, from a tile of K or V.
 template <Type Element>
@@ -18,11 +18,12 @@ struct Comb {
   Index stride, first, step, end;
   std::uintptr_t lead;  // bytes from a row to the one to prefetch
 
-  // The prefetch may lie past a tensor's end, since it cannot fault.
+  // The prefetch may lie past a tensor's end, since it cannot fault. It goes only as far as L2,
+  // which can wait for more lines at once than L1.
   INLINE Vec read(Index key, Index column, bool prefetch) const {
     const char* at = tile + key * stride + column * kBytes;
     const std::uintptr_t ahead = reinterpret_cast<std::uintptr_t>(at) + lead;
-    if (prefetch) __builtin_prefetch(reinterpret_cast<const char*>(ahead));
+    if (prefetch) __builtin_prefetch(reinterpret_cast<const char*>(ahead), 0, 2);
     return load_full(at, Element);
   }
 };
@@ -33,7 +34,7 @@ struct Comb {
 // Calls body(comb, first query row, constant count of rows). `then` is the tile that is read next.
 template <typename Body>
 INLINE void for_combs(Rows tile, Index count, std::uintptr_t then, int rows, Body body) {
-  constexpr Index kLead = 2;
+  constexpr Index kLead = 4;
   const bool runs = tile.stride == tile.columns * bytes_of(tile.type);
   const Index combs = ceil_div(count, kCombKeys) | runs;  // odd runs do not share the cache's sets
   const Index step = runs ? combs : 1, spacing = runs ? 1 : kCombKeys;
