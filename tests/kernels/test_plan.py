@@ -21,13 +21,13 @@ FIELDS = (
 KB = 1024
 
 
-def plan(kv_heads, rows, keys, size, threads=2, l1=32 * KB, l2=1024 * KB, lanes=(16, 64)):
+def plan(kv_heads, rows, keys, size, threads=2, l1=32 * KB, l2=1024 * KB, lanes=(16, 64), pairs=0):
     def numbers(*values):
         return (ctypes.c_int64 * len(values))(*values)
 
     result = numbers(*[0] * len(FIELDS))
     ctypes.CDLL(fusion_pass.library_path()).FusionPassPlanCpu(
-        numbers(kv_heads, rows, keys, size, size), numbers(threads, l1, l2, *lanes), result
+        numbers(kv_heads, rows, keys, size, size, pairs), numbers(threads, l1, l2, *lanes), result
     )
     return dict(zip(FIELDS, result, strict=True))
 
@@ -64,6 +64,11 @@ def test_tiles_follow_the_caches():
     )
     assert small["key_tile"] < large["key_tile"]
     assert small["strips_per_block"] < large["strips_per_block"]
+
+
+def test_bf16_operands_leave_room_for_more_keys_unless_decoding():
+    assert plan(8, 4096, 4096, 64, pairs=1)["key_tile"] >= 2 * plan(8, 4096, 4096, 64)["key_tile"]
+    assert plan(8, 4, 4096, 72, pairs=1) == plan(8, 4, 4096, 72)
 
 
 def test_decoding_takes_long_tiles_only_if_it_need_not_copy_them():

@@ -8,17 +8,27 @@ namespace {
 
 // At and below this, exp() gives exactly 0, so a masked key never touches the output.
 constexpr float kExpZero = -88.f;
+constexpr float kLog2e = 1.44269504f;
 
-// e^x for x <= 0, as 2^n times a minimax polynomial for 2^f with |f| <= 1/2. NaN stays NaN.
-// The relative error is about 2e-7 if Precise and 1e-4 if not. Each step is a long chain of
-// latencies, so N vectors take it together.
+// 2^f for |f| <= 1/2, by a minimax polynomial. The relative error is about 2e-7 if Precise and 1e-4
+// if not. Each step is a long chain of latencies, so N vectors take it together.
 template <bool Precise, int N>
-INLINE void exp_each(Vec (&x)[N]) {
-  constexpr float kRounder = 0x1.8p23f + 127;  // adding it leaves n + 127 in the low bits
-  constexpr float kLog2e = 1.44269504f;
+INLINE void small_powers(const Vec (&f)[N], Vec (&result)[N]) {
   constexpr float kFine[] = {0.00132647288f, 0.00967151318f, 0.0555073374f,
                              0.240222421f,   0.693146978f,   1};
   constexpr float kCoarse[] = {0.0550089512f, 0.24221101f, 0.69328293f, 1};
+  UNROLL for (int i = 0; i < N; ++i)
+    result[i] = splat(Precise ? kFine[0] : kCoarse[0]);
+  UNROLL for (int k = 1; k < (Precise ? 6 : 4); ++k) {
+    UNROLL for (int i = 0; i < N; ++i)
+      result[i] = in_order(result[i] * f[i] + (Precise ? kFine : kCoarse)[k]);
+  }
+}
+
+// e^x for x <= 0, as 2^n times 2^f. NaN stays NaN.
+template <bool Precise, int N>
+INLINE void exp_each(Vec (&x)[N]) {
+  constexpr float kRounder = 0x1.8p23f + 127;  // adding it leaves n + 127 in the low bits
   Vec power[N], f[N];
   UNROLL for (int i = 0; i < N; ++i)
     x[i] = max(splat(kExpZero), x[i]);
@@ -26,14 +36,20 @@ INLINE void exp_each(Vec (&x)[N]) {
     power[i] = x[i] * kLog2e + kRounder;
   UNROLL for (int i = 0; i < N; ++i)
     f[i] = x[i] * kLog2e - (power[i] - kRounder);
-  UNROLL for (int i = 0; i < N; ++i)
-    x[i] = splat(Precise ? kFine[0] : kCoarse[0]);
-  UNROLL for (int k = 1; k < (Precise ? 6 : 4); ++k) {
-    UNROLL for (int i = 0; i < N; ++i)
-      x[i] = in_order(x[i] * f[i] + (Precise ? kFine : kCoarse)[k]);
-  }
+  small_powers<Precise>(f, x);
   UNROLL for (int i = 0; i < N; ++i)
     x[i] *= Vec(Bits(power[i]) << 23);
+}
+
+// 2^x for any finite x, to 1e-4. Any other x may give NaN.
+template <int N>
+INLINE void exp2_each(Vec (&x)[N]) {
+  Vec whole[N], f[N];
+  UNROLL for (int i = 0; i < N; ++i)
+    f[i] = x[i] - (whole[i] = nearest_integer(x[i]));
+  small_powers<false>(f, x);
+  UNROLL for (int i = 0; i < N; ++i)
+    x[i] = times_power_of_two(x[i], whole[i]);
 }
 
 INLINE Vec exp(Vec x) {

@@ -27,6 +27,10 @@ class Carver {
 // Rows that are an odd number of cache lines apart spread over all the sets of the cache.
 constexpr Index packed_stride(Index floats) { return round_up(floats, 32) + 16; }
 
+inline Rows packed_rows(const float* buffer, Index columns) {
+  return {reinterpret_cast<const char*>(buffer), packed_stride(columns) * 4, Type::f32, columns};
+}
+
 struct Task {
   Index batch, kv_head, block, split;
   Range rows;
@@ -41,7 +45,7 @@ class Worker {
     buffers_.scores = scratch.take<float>(buffers_.tile_floats);
     buffers_.staging = scratch.take<float>(2 * buffers_.tile_floats);
     const Index copied = plan_.streams ? 0 : tile;
-    packed_keys_ = scratch.take<float>(copied * packed_stride(p_.head_size));
+    packed_keys_ = scratch.take<float>((copied + kDirectKeys) * packed_stride(p_.head_size));
     packed_values_ = scratch.take<float>(copied * packed_stride(p_.value_size));
     queries_ = scratch.take<float>(strips * shape_.rows() * shape_.depth);
     states_ = scratch.take<char>(state_bytes());
@@ -217,42 +221,61 @@ class Worker {
 
   void visit(Range tile, bool may_finish) {
     Rows keys = key_rows(task_, tile.begin), values = value_rows(task_, tile.begin);
-    bool packed = false;
+    bool packed = false, direct = false;
     float norm = -1;
     const auto key_norm = [&] {
       if (norm < 0) norm = largest_norm(key_rows(task_, tile.begin), tile.size());
       return norm;
     };
     for (Index s = 0; s < strip_count_; ++s) {
-      const Range share = parts_[s] & tile, part = worth_computing(strips_[s], share, key_norm);
+      const Range share = parts_[s] & tile;
+      Range part = worth_computing(strips_[s], share, key_norm);
       if (part.empty()) continue;
-      if (!packed) {
-        keys = prepare(keys, tile.size(), packed_keys_, pack_column_pairs);
-        values = prepare(values, tile.size(), packed_values_, pack_row_pairs);
-        packed = true;
-      }
-      const Index skipped = part.begin - tile.begin;
-      Rows k = keys, v = values;
-      k.data = keys[skipped];
-      v.data = values[shape_.pairs ? skipped / 2 : skipped];
+      if (!packed) direct = prepare(keys, values, tile.size());
+      packed = true;
+      const auto k = [&] { return keys.from(part.begin - tile.begin); };
+      const auto v = [&] { return values.from((part.begin - tile.begin) >> shape_.pairs); };
       const bool ends = share.begin == parts_[s].begin;
       prefetch_for_strip(s, part, ends);
-      strips_[s].attend(shape_, part, k, v, effects_, buffers_, prefetcher_);
+      if (kHasPairs && direct && untouched())
+        part.begin +=
+            strips_[s].attend_directly(shape_, part.size(), k(), v(), buffers_, prefetcher_);
+      if (!part.empty()) strips_[s].attend(shape_, part, k(), v(), effects_, buffers_, prefetcher_);
       if (may_finish && ends) finish_if_complete(strips_[s]);
     }
   }
 
-  // A tile of K or V as the products read it: in place if that is possible and no slower.
-  Rows prepare(Rows rows, Index count, float* buffer, decltype(pack_rows) pack_pairs) const {
+  // Puts a tile of K and V as the products read it. Returns whether it suits direct.h.
+  bool prepare(Rows& keys, Rows& values, Index count) const {
+    if (!shape_.pairs) {
+      keys = as_floats(keys, count, packed_keys_);
+      values = as_floats(values, count, packed_values_);
+      return false;
+    }
+    pack_column_pairs(keys, count, packed_keys_, packed_stride(keys.columns));
+    const bool moderate =
+        pack_row_pairs(values, count, packed_values_, packed_stride(values.columns));
+    keys = packed_rows(packed_keys_, keys.columns);
+    values = packed_rows(packed_values_, values.columns);
+    return moderate && !(p_.softcap > 0);
+  }
+
+  // In place if that is possible and no slower.
+  Rows as_floats(Rows rows, Index count, float* buffer) const {
     if (plan_.streams) return rows;
     // Each strip reads the tile again, and rows that lie far apart evict each other meanwhile.
     const bool compact = rows.stride == rows.columns * 4 && rows.stride <= 512;
     const bool in_place = !shape_.narrow && (compact || strip_count_ <= 2);
-    if (in_place && rows.type == Type::f32 && !shape_.pairs) return rows;
-    const Index stride = packed_stride(rows.columns);
-    (shape_.pairs ? pack_pairs : pack_rows)(rows, count, buffer, stride);
-    return {reinterpret_cast<char*>(buffer), stride * Index{sizeof(float)}, Type::f32,
-            rows.columns};
+    if (in_place && rows.type == Type::f32) return rows;
+    pack_rows(rows, count, buffer, packed_stride(rows.columns));
+    return packed_rows(buffer, rows.columns);
+  }
+
+  // Whether, by `effects_`, the terms leave the scores as they are.
+  bool untouched() const {
+    for (int t = 0; t < p_.term_count; ++t)
+      if (p_.terms[t].action == Action::floor || effects_[t].changes_scores()) return false;
+    return true;
   }
 
   const Problem& p_;
@@ -289,7 +312,7 @@ void work(Work& work, char* scratch) {
 
 }  // namespace
 
-extern const InstructionSet INSTRUCTION_SET = {kLanes, kStripLanes, scratch_bytes, partial_bytes,
-                                               work};
+extern const InstructionSet INSTRUCTION_SET = {kLanes,        kStripLanes,   kHasPairs,
+                                               scratch_bytes, partial_bytes, work};
 
 }  // namespace fusion_pass::cpu

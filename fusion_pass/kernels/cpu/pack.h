@@ -59,23 +59,37 @@ struct Rows {
   Index columns;
 
   const char* operator[](Index row) const { return data + row * stride; }
+  Rows from(Index row) const { return {(*this)[row], stride, type, columns}; }
   // For a row that may lie past the tensor's end.
   std::uintptr_t address(Index row) const {
     return reinterpret_cast<std::uintptr_t>(data) + row * stride;
   }
   const float* floats(Index row) const { return reinterpret_cast<const float*>((*this)[row]); }
   Index float_stride() const { return stride / Index{sizeof(float)}; }
+  // How many columns need no conversion and come in whole steps.
+  Index whole_floats(Index step) const { return type == Type::f32 ? columns / step * step : 0; }
 };
 
 // Converts to f32, and pads each row with zeros to whole vectors.
 inline void pack_rows(Rows from, Index count, float* to, Index to_stride) {
-  const Index whole = from.type == Type::f32 ? from.columns / kLanes * kLanes : 0;
+  const Index whole = from.whole_floats(kLanes);
   for (Index r = 0; r < count; ++r, to += to_stride) {
     const char* row = from[r];
     Index c = 0;
     for (; c < whole; c += kLanes) store(to + c, load(row + c * sizeof(float)));
     for (; c < from.columns; c += kLanes) store(to + c, load_from(row, from.type, c, from.columns));
   }
+}
+
+// Takes a square block from read(i), and hands its transpose to write(i, vector).
+template <typename Read, typename Write>
+INLINE void move_transposed(Read read, Write write) {
+  Vec block[kLanes];
+  UNROLL for (int i = 0; i < kLanes; ++i)
+    block[i] = read(i);
+  transpose(block);
+  UNROLL for (int i = 0; i < kLanes; ++i)
+    write(i, block[i]);
 }
 
 // to[c][r] = rows[r][first + c] * factors[r], for `lanes` rows, and columns padded to whole
@@ -85,18 +99,39 @@ inline void pack_transposed(const char* const* rows, int lanes, Type type, Index
   for (int r = 0; r < lanes; r += kLanes) {
     const Vec factor = factors ? load(factors + r) : splat(1);
     for (Index c = 0; c < count; c += kLanes) {
-      const auto move = [&](auto read) __attribute__((always_inline)) {
-        Vec block[kLanes];
-        UNROLL for (int i = 0; i < kLanes; ++i)
-          block[i] = read(rows[r + i]);
-        transpose(block);
-        UNROLL for (int i = 0; i < kLanes; ++i)
-          store(to + (c + i) * to_stride + r, block[i] * factor);
-      };
+      const auto write = [&](int i, Vec x) { store(to + (c + i) * to_stride + r, x * factor); };
+      const Index at = first + c, end = first + count;
       if (type == Type::f32 && count - c >= kLanes) {
-        move([&](const char* row) { return load(row + (first + c) * 4); });
+        move_transposed([&](int i) { return load(rows[r + i] + at * 4); }, write);
       } else {
-        move([&](const char* row) { return load_from(row, type, first + c, first + count); });
+        move_transposed([&](int i) { return load_from(rows[r + i], type, at, end); }, write);
+      }
+    }
+  }
+}
+
+// Columns [at, at + 2 * kLanes) of a row that ends at `end`, with neighbours paired.
+INLINE Vec load_pairs(const char* row, Type type, Index at, Index end) {
+  return pair_neighbours(load_from(row, type, at, end),
+                         at + kLanes < end ? load_from(row, type, at + kLanes, end) : Vec{});
+}
+
+// The same where the row is float32 and does not end.
+INLINE Vec load_pairs(const char* row, Index at) {
+  return pair_neighbours(load(row + at * 4), load(row + (at + kLanes) * 4));
+}
+
+// As pack_transposed, with columns 2c and 2c + 1 paired.
+inline void pack_transposed_pairs(const char* const* rows, int lanes, Type type, Index count,
+                                  float* to, Index to_stride) {
+  for (int r = 0; r < lanes; r += kLanes) {
+    for (Index c = 0; c < count; c += 2 * kLanes) {
+      float* first = to + c / 2 * to_stride + r;
+      const auto write = [&](int i, Vec x) { store(first + i * to_stride, x); };
+      if (type == Type::f32 && count - c >= 2 * kLanes) {
+        move_transposed([&](int i) { return load_pairs(rows[r + i], c); }, write);
+      } else {
+        move_transposed([&](int i) { return load_pairs(rows[r + i], type, c, count); }, write);
       }
     }
   }
@@ -104,25 +139,32 @@ inline void pack_transposed(const char* const* rows, int lanes, Type type, Index
 
 // Pairs columns 2c and 2c + 1 of each row.
 inline void pack_column_pairs(Rows from, Index count, float* to, Index to_stride) {
+  const Index whole = from.whole_floats(2 * kLanes);
   for (Index r = 0; r < count; ++r, to += to_stride) {
-    for (Index c = 0; c < from.columns; c += 2 * kLanes) {
-      const Vec a = load_from(from[r], from.type, c, from.columns);
-      const Vec b = c + kLanes < from.columns
-                        ? load_from(from[r], from.type, c + kLanes, from.columns)
-                        : Vec{};
-      store(to + c / 2, pair_neighbours(a, b));
-    }
+    Index c = 0;
+    for (; c < whole; c += 2 * kLanes) store(to + c / 2, load_pairs(from[r], c));
+    for (; c < from.columns; c += 2 * kLanes)
+      store(to + c / 2, load_pairs(from[r], from.type, c, from.columns));
   }
 }
 
-// Pairs rows 2r and 2r + 1. `to` may be the source itself.
-inline void pack_row_pairs(Rows from, Index count, float* to, Index to_stride) {
+// Pairs rows 2r and 2r + 1. Returns whether every number is below 2^65 in size.
+inline bool pack_row_pairs(Rows from, Index count, float* to, Index to_stride) {
+  Bits large{};
   for (Index r = 0; r < count; r += 2, to += to_stride) {
-    for (Index c = 0; c < from.columns; c += kLanes) {
-      const Vec high = r + 1 < count ? load_from(from[r + 1], from.type, c, from.columns) : Vec{};
-      store(to + c, pair_lanes(load_from(from[r], from.type, c, from.columns), high));
-    }
+    const auto write = [&](Index c, Vec low, Vec high) {
+      const Bits pairs = Bits(pair_lanes(low, high));
+      large |= pairs & pairs << 1;  // the exponent's two highest bits
+      store(to + c, pairs);
+    };
+    const Index whole = r + 1 < count ? from.whole_floats(kLanes) : 0;
+    Index c = 0;
+    for (; c < whole; c += kLanes) write(c, load(from.floats(r) + c), load(from.floats(r + 1) + c));
+    for (; c < from.columns; c += kLanes)
+      write(c, load_from(from[r], from.type, c, from.columns),
+            r + 1 < count ? load_from(from[r + 1], from.type, c, from.columns) : Vec{});
   }
+  return !any((large & 0x40004000u) != 0);
 }
 
 // The largest Euclidean norm among the rows; infinite if one is NaN.
@@ -130,8 +172,7 @@ inline float largest_norm(Rows rows, Index count) {
   Vec most{};
   for (Index r = 0; r < count; r += kLanes) {
     Vec squares[kLanes] = {};
-    const Index whole =
-        rows.type == Type::f32 && count - r >= kLanes ? rows.columns / kLanes * kLanes : 0;
+    const Index whole = count - r >= kLanes ? rows.whole_floats(kLanes) : 0;
     for (Index c = 0; c < whole; c += kLanes) {
       UNROLL for (int i = 0; i < kLanes; ++i)
         squares[i] += load(rows.floats(r + i) + c) * load(rows.floats(r + i) + c);

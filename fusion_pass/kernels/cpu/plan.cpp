@@ -17,14 +17,15 @@ constexpr Index kCuts = 4;
 Plan make_plan(const Sizes& sizes, const Limits& limits) {
   Plan plan{};
   const Index features = sizes.head_size + sizes.value_size;
-  const Index feature_bytes = features * Index{sizeof(float)};
   plan.narrow = sizes.rows <= limits.vector_lanes;
+  const Index operand_bytes = sizes.pairs && !plan.narrow ? 2 : 4;
+  const Index feature_bytes = features * operand_bytes;
   plan.streams = plan.narrow && sizes.head_size % limits.vector_lanes == 0 &&
                  sizes.value_size % limits.vector_lanes == 0;
 
-  // A strip's scores stay in L1, and a tile of K and V in a quarter of L2. The narrow path reads a
+  // A strip's weights stay in L1, and a tile of K and V in a quarter of L2. The narrow path reads a
   // tile once: a copy of it stays in L1, and in place it is best as long as the scores allow.
-  const Index score_bytes = limits.strip_lanes * Index{sizeof(float)};
+  const Index score_bytes = limits.strip_lanes * operand_bytes;
   const Index by_l1 = limits.l1_bytes / (plan.narrow ? feature_bytes : score_bytes);
   const Index by_l2 = limits.l2_bytes / 4 / feature_bytes;
   const Index grain = plan.narrow ? 16 : 12;  // whole micro-kernels, and pairs of keys
@@ -38,7 +39,7 @@ Plan make_plan(const Sizes& sizes, const Limits& limits) {
       std::clamp(work / kWorkPerThread, 1.0, static_cast<double>(limits.threads)));
   const Index wanted = threads == 1 ? 1 : ceil_div(threads * kTasksPerThread, sizes.kv_heads);
 
-  // A block's queries and accumulators take another quarter of L2.
+  // A block's queries and accumulators take about as much of L2 again.
   const Index strips = ceil_div(sizes.rows, limits.strip_lanes);
   const Index most = std::max<Index>(1, by_l2 / limits.strip_lanes);
   const Index blocks = std::min(strips, std::max(ceil_div(strips, most), wanted));

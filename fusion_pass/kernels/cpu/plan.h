@@ -15,6 +15,7 @@ struct Sizes {
   Index kv_heads;  // over the whole batch
   Index rows;      // queries times the query heads that share a KV head
   Index keys, head_size, value_size;
+  Index pairs;  // 1 if the wide products take bf16 operands
 };
 
 // A KV head's rows form strips, and strips form blocks. A task is one block with one share of keys.

@@ -65,7 +65,9 @@ void run_worker(void* data, std::size_t) {
 
 void run(const Problem& p, const Device& device, const ParallelFor& parallel_for) {
   if (p.has_no_output()) return;
-  const Sizes sizes{p.batch * p.kv_heads, p.queries * p.group, p.keys, p.head_size, p.value_size};
+  const bool pairs = device.instructions->has_pairs && p.precision == Precision::bf16;
+  const Sizes sizes{p.batch * p.kv_heads, p.queries * p.group, p.keys,
+                    p.head_size,          p.value_size,        pairs};
   Work work{p, make_plan(sizes, device.limits)};
   const Plan& plan = work.plan;
 

@@ -9,7 +9,7 @@ namespace fusion_pass::cpu {
 namespace {
 
 struct alignas(64) Running {
-  float max[kStripLanes];
+  float max[kStripLanes];  // after direct.h, some score may exceed it
   float sum[kStripLanes];  // of e^(score - max)
 };
 
@@ -84,10 +84,9 @@ __attribute__((noinline)) Range weigh(float* scores, Index count, Running& runni
       // The sum is of the weights as they are held, so that they add up to 1 in the end.
       if constexpr (Pairs) {
         const Vec first = pair_lanes(w[0], w[1]), second = pair_lanes(w[2], w[3]);
-        const Vec ones = Vec(Bits{} + 0x3f803f80u);
         store(column + j / 2 * kStripLanes, first);
         store(column + (j / 2 + 1) * kStripLanes, second);
-        sum += dot_pairs(dot_pairs(Vec{}, first, ones), second, ones);
+        sum += add_pair(add_pair(Vec{}, first), second);
       } else {
         UNROLL for (int k = 0; k < kKeys; ++k)
           store(column + (j + k) * kStripLanes, w[k] = held<Mode>(w[k]));

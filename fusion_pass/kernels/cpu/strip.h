@@ -1,8 +1,8 @@
 // A strip: the query rows that one micro-kernel covers, with their running softmax and output.
 #pragma once
 
+#include "cpu/direct.h"
 #include "cpu/narrow.h"
-#include "cpu/softmax.h"
 #include "cpu/terms.h"
 
 namespace fusion_pass::cpu {
@@ -122,10 +122,33 @@ struct Strip {
           weigh<vectors>(p.precision, shape.pairs, buffers.scores, count, *running, rescale);
       if (kept.empty()) return;
       const Index first = shape.pairs ? kept.begin / 2 : kept.begin;
-      values.data = values[first];
-      multiply_values<vectors>(shape, values, kept.size(), keys.address(count),
+      multiply_values<vectors>(shape, values.from(first), kept.size(), keys.address(count),
                                buffers.scores + first * kStripLanes, rescale);
     });
+  }
+
+  // The same by the way of direct.h. Returns how many keys it has folded in, from the first.
+  Index attend_directly(const Shape& shape, Index count, Rows keys, Rows values,
+                        const ScoreBuffers& buffers, Prefetcher& prefetcher) {
+    Index done = 0;
+    open(shape);
+    with_constant<kStripVectors>(rows.vectors, [&](auto vectors) {
+      if (blank_ && !shape.problem.sinks) {  // the first keys stand in for a maximum
+        const Index first = smaller<Index>(count, 2);
+        multiply_keys<vectors>(shape, keys, first, 0, buffers.scores, prefetcher);
+        for (Index j = 0; j < first; ++j)
+          for (int i = 0; i < rows.lanes(); i += kLanes)
+            store(running->max + i,
+                  max(load(buffers.scores + j * kStripLanes + i), load(running->max + i)));
+      }
+      done = weigh_directly<vectors>(keys.floats(0), keys.float_stride(), count,
+                                     (shape.problem.head_size + 1) / 2, queries, scales_, *running,
+                                     buffers.scores, prefetcher);
+      float ones[kStripLanes];
+      for (float& one : ones) one = 1;
+      if (done) multiply_values<vectors>(shape, values, done, 0, buffers.scores, ones);
+    });
+    return done;
   }
 
   // Folds in the state that another worker reached on other keys.
@@ -210,12 +233,10 @@ struct Strip {
     }
     const char* sources[kStripLanes];
     for (int i = 0; i < rows.lanes(); ++i) sources[i] = rows.in(p.query, i);
-    pack_transposed(sources, rows.lanes(), p.query.type, 0, p.head_size, queries, kStripLanes,
-                    shape.pairs ? nullptr : scales_);
-    if (shape.pairs) {
-      const Rows packed{reinterpret_cast<char*>(queries), kStripLanes * 4, Type::f32, rows.lanes()};
-      pack_row_pairs(packed, p.head_size, queries, kStripLanes);
-    }
+    const Type type = p.query.type;
+    if (shape.pairs)
+      return pack_transposed_pairs(sources, rows.lanes(), type, p.head_size, queries, kStripLanes);
+    pack_transposed(sources, rows.lanes(), type, 0, p.head_size, queries, kStripLanes, scales_);
   }
 
   float query_norm(const Problem& p) {

@@ -119,6 +119,8 @@ class LaneRows {
 struct Effect {
   bool keeps = true, band_drops = false, mask_drops = false, biases = false, slopes = false;
   float gain = 0;  // no kept score gains more
+
+  bool changes_scores() const { return band_drops || mask_drops || biases || slopes; }
 };
 
 class StripTerm {

@@ -113,6 +113,26 @@ INLINE Vec dot_pairs(Vec sum, Vec a, Vec b) {
 #endif
 }
 
+INLINE Vec add_pair(Vec sum, Vec pair) { return dot_pairs(sum, pair, Vec(Bits{} + 0x3f803f80u)); }
+
+INLINE Vec nearest_integer(Vec x) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_roundscale_ps(0xffff, x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+#else
+  return abs(x) < 0x1p22f ? (x + 0x1.8p23f) - 0x1.8p23f : x;
+#endif
+}
+
+// x * 2^n for a whole n and an x near 1. It overflows to infinity, and underflows to 0.
+INLINE Vec times_power_of_two(Vec x, Vec n) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_scalef_ps(0xffff, x, n);
+#else
+  const Vec exponent = n > 128.f ? splat(255) : max(n + 127.f, Vec{});
+  return x * Vec(__builtin_convertvector(exponent, Ints) << 23);
+#endif
+}
+
 INLINE Vec widen_bytes(Bytes bytes) {
 #if defined(__AVX512F__)
   return __builtin_convertvector(Ints(_mm512_maskz_cvtepu8_epi32(0xffff, __m128i(bytes))), Vec);

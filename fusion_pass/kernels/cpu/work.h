@@ -18,6 +18,7 @@ struct Work {
 
 struct InstructionSet {
   Index vector_lanes, strip_lanes;
+  bool has_pairs;                       // it multiplies bf16 numbers, two to a lane
   Index (*scratch_bytes)(const Work&);  // for one worker
   Index (*partial_bytes)(const Work&);  // for one task
   void (*work)(Work&, char* scratch);
