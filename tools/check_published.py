@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from tokenizers import Tokenizer
 
 import fusion_pass
 from tools import published
@@ -38,7 +37,7 @@ def call(session: Any, feed: Feed) -> Feed:
 
 
 def tokenised(folder: Path, texts: list[str], *, left: bool) -> tuple[np.ndarray, np.ndarray]:
-    rows = [Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text).ids for text in texts]
+    rows = [published.token_ids(folder / "tokenizer.json", text) for text in texts]
     pads = [(max(map(len, rows)) - len(row), 0)[:: 1 if left else -1] for row in rows]
     ids, mask = (
         [np.pad(f(row), pad) for row, pad in zip(rows, pads, strict=True)]

@@ -33,6 +33,17 @@ def piper() -> Path:
     return _download("rhasspy/piper-voices", file)
 
 
+def token_ids(tokenizer_file: Path, text: str) -> list[int]:
+    """Without padding. `optimum-cli` may hold tokenizers below 1.0, so both interfaces are used."""
+    from tokenizers import Tokenizer
+
+    tokenizer = Tokenizer.from_file(str(tokenizer_file))
+    if hasattr(tokenizer, "compile"):
+        return list(tokenizer.compile().encode(text, padding=None).ids)
+    tokenizer.no_padding()
+    return list(tokenizer.encode(text).ids)
+
+
 def export(name: str) -> Path:
     """The folder of a model's ONNX files, by the last part of its repository's name."""
     (repository,) = (key for key in _TASKS if key.endswith(f"/{name}"))

@@ -60,7 +60,7 @@ def precision(arguments: argparse.Namespace) -> None:
     """each mode's speed, its error against float64, and its effect on real models"""
     from tools.bench.accuracy import Accuracy
 
-    results, accuracy = _time_rows(arguments, list(BOUNDS)), Accuracy()
+    accuracy, results = Accuracy(), _time_rows(arguments, list(BOUNDS))
 
     def cells(name: str) -> list[str]:
         ratios = [result.ratio(name) for result in results]

@@ -5,7 +5,6 @@ from __future__ import annotations
 from pathlib import Path
 
 import numpy as np
-from tokenizers import Tokenizer
 
 import fusion_pass
 from tools import published
@@ -43,9 +42,7 @@ class Accuracy:
 
 
 def _ids(path: Path) -> np.ndarray:
-    tokenizer = Tokenizer.from_file(str(path))
-    tokenizer.no_padding()
-    return np.array([tokenizer.encode(TEXT).ids])
+    return np.array([published.token_ids(path, TEXT)])
 
 
 def _outputs(path: Path, feed: Feed, mode: str) -> list[np.ndarray]:
