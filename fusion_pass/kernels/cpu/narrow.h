@@ -7,7 +7,7 @@
 namespace fusion_pass::cpu {
 namespace {
 
-constexpr int kNarrowRows = 4, kCombKeys = larger(kLanes, 8);
+constexpr int kNarrowRows = 4, kCombKeys = 8;
 
 // Keys first, first + step and so on, below `end`, from a tile of K or V.
 template <Type Element>
