@@ -12,12 +12,12 @@ KEYS = 531
 WEIGHTS = 2**-7  # bfloat16 holds every operand here, so only the weights are rounded
 
 
-def check(isa, scores, queries=100, threads=1, size=1.0, **fields):
-    """Every third row has these scores, and the others have half of them, or their negatives."""
+def check(isa, scores, queries=100, threads=1, size=1.0, factors=(1, 0.5, -1), **fields):
+    """The rows have these scores times each of the factors in turn."""
     if is_cuda(isa):
         pytest.skip("it is about the limits of cpu/direct.h")
     query, key = np.zeros((1, 1, queries, 8), np.float32), np.zeros((1, 1, KEYS, 8), np.float32)
-    query[..., 0], key[..., 0] = np.resize([1, 0.5, -1], queries), scores.astype(BF16)
+    query[..., 0], key[..., 0] = np.resize(factors, queries), scores.astype(BF16)
     value = (normal(1, 1, KEYS, 24) * size).astype(BF16).astype(np.float32)
     case = Attention(*map(Operand, (query, key, value)), precision="bf16", **fields)
     want = reference.attend(case)
@@ -49,6 +49,10 @@ def test_scores_that_are_all_far_from_zero(isa, level):
 @pytest.mark.parametrize("size", [1e-30, 1e18, 1e33])
 def test_a_weight_above_one_does_not_overflow_large_values(isa, size):
     check(isa, np.where(np.arange(KEYS) % 50 == 9, 25.0, 0), size=size)
+
+
+def test_a_scale_near_the_largest_float(isa):
+    check(isa, np.full(KEYS, -(2.0**-124)), factors=[1], scale=3e38)
 
 
 @pytest.mark.parametrize("sink", [-np.inf, -60, -20, 0, 60])

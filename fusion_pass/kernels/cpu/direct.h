@@ -27,6 +27,7 @@ __attribute__((noinline)) Index weigh_directly(const float* keys, Index key_stri
     const Vec origin = load(running.max + v * kLanes);
     if (any(~(abs(origin) < 1024.f))) return 0;  // the shift would be too coarse
     factor[v] = load(scales + v * kLanes) * kLog2e;
+    if (any(abs(factor[v]) == kInfinity)) return 0;
     shift[v] = origin * -kLog2e;
     total[v] = Vec{};
   }

@@ -51,7 +51,7 @@ struct Shared {
 void run_worker(void* data, std::size_t) {
   Shared& shared = *static_cast<Shared*>(data);
   if (shared.work.next_task >= shared.work.plan.tasks) return;
-  thread_local Buffer scratch;  // about half of L2, whatever the sequence length
+  thread_local Buffer scratch;  // at most about the size of L2, whatever the sequence length
   try {
     [[maybe_unused]] const FlushDenormals flush;
     shared.instructions.work(shared.work,
