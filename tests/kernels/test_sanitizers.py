@@ -1,6 +1,6 @@
 """Runs the kernel tests again on a build with AddressSanitizer and UBSan.
 
-That build also has `emulated512`, so AVX-512's tile shapes and the bf16 pairs run on any CPU.
+On a CPU without AVX-512 bf16 that build has `emulated512`, so its tile shapes and pairs still run.
 """
 
 import os
@@ -27,7 +27,7 @@ def test_the_kernels_make_no_stray_access_and_have_no_undefined_behaviour():
         pytest.skip("needs Linux, and GCC's AddressSanitizer")
     options = [
         "-DFUSION_PASS_SANITIZE=ON",
-        "-DFUSION_PASS_EMULATE_512=ON",
+        f"-DFUSION_PASS_EMULATE_512={'avx512bf16' not in instruction_sets()}",
         f"-DFUSION_PASS_AVX512={'avx512' in instruction_sets()}",  # slow to build in vain
         "-DCMAKE_CXX_FLAGS_RELEASE=-O1",
     ]
