@@ -6,7 +6,8 @@ result.save("fused.onnx")
 session = fusion_pass.ort_session("fused.onnx")
 """
 
-from fusion_pass.api import Result, fuse
+from importlib import import_module
+
 from fusion_pass.errors import (
     FusionPassError,
     MismatchError,
@@ -15,11 +16,26 @@ from fusion_pass.errors import (
     OptionError,
     SaveError,
 )
-from fusion_pass.ir_pass import FuseAttentionPass
-from fusion_pass.report import Report
-from fusion_pass.runtime.library import library_path
-from fusion_pass.runtime.openvino import compile_openvino
-from fusion_pass.runtime.ort import ort_session
+
+TYPE_CHECKING = False  # as typing's, which is slow to import
+if TYPE_CHECKING:
+    from fusion_pass.api import Result, fuse
+    from fusion_pass.ir_pass import FuseAttentionPass
+    from fusion_pass.report import Report
+    from fusion_pass.runtime.library import library_path
+    from fusion_pass.runtime.openvino import compile_openvino
+    from fusion_pass.runtime.ort import ort_session
+
+# These are imported on first use, so that the command is ready for Ctrl-C before NumPy loads.
+_HOMES = {
+    "FuseAttentionPass": "ir_pass",
+    "Report": "report",
+    "Result": "api",
+    "compile_openvino": "runtime.openvino",
+    "fuse": "api",
+    "library_path": "runtime.library",
+    "ort_session": "runtime.ort",
+}
 
 __all__ = [
     "FuseAttentionPass",
@@ -36,3 +52,15 @@ __all__ = [
     "library_path",
     "ort_session",
 ]
+
+
+def __getattr__(name: str) -> object:
+    if name in _HOMES.values():
+        return import_module(f"{__name__}.{name}")
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

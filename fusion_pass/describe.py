@@ -15,7 +15,7 @@ def describe(attention: Attention[Recipe]) -> str:
     kv_heads, _ = _heads_and_features(attention.key)
     _, width = _heads_and_features(attention.value)
     parts = [f"{heads} head{'s' * (heads != '1')} of {depth}"]
-    parts += [f"{kv_heads} KV head{'s' * (kv_heads != '1')}"] * (kv_heads != heads)
+    parts += [f"{kv_heads} KV head{'s' * (kv_heads != '1')}"] * (kv_heads not in (heads, "?"))
     parts += [f"values of {width}"] * (width != depth)
     parts += ["run-time scale"] * (attention.scales is not None)
     parts += [f"soft cap {attention.softcap:g}"] * bool(attention.softcap)

@@ -8,6 +8,7 @@ import sys
 from typing import Any, TypeAlias
 
 from fusion_pass.errors import MissingRuntimeError, brief
+from fusion_pass.graph.files import uninterrupted
 
 OvModel: TypeAlias = Any
 OvNode: TypeAlias = Any
@@ -21,7 +22,8 @@ def _import() -> Any:
     hidden = _TELEMETRY not in sys.modules
     sys.modules.setdefault(_TELEMETRY, None)  # type: ignore[arg-type]
     try:
-        return importlib.import_module("openvino")
+        with uninterrupted():  # Ctrl-C would come out as an ImportError
+            return importlib.import_module("openvino")
     except ImportError as error:
         raise MissingRuntimeError(
             'OpenVINO is not installed; the extra "fusion-pass[openvino]" brings it'

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
@@ -11,7 +12,7 @@ from fusion_pass.attention import Precision
 from fusion_pass.describe import describe
 from fusion_pass.errors import MissingRuntimeError, OptionError
 from fusion_pass.formats import TARGETS, open_draft
-from fusion_pass.formats.draft import Draft
+from fusion_pass.formats.draft import Draft, SiteFailure
 from fusion_pass.graph.sources import ModelSource, name_of
 from fusion_pass.graph.view import Graph
 from fusion_pass.match.site import Miss, Site
@@ -58,14 +59,20 @@ class Analysis:
 
 
 def analyse(
-    source: ModelSource, progress: Progress = silent, options: Options | None = None
+    source: ModelSource,
+    progress: Progress = silent,
+    options: Options | None = None,
+    failed: Mapping[int, str] | None = None,
 ) -> Analysis:
+    """`failed` gives the reasons to leave some sites alone, by their places in the report."""
     options = options or Options()
     progress("Reading", 0, 0)
     draft = open_draft(source, options.target, options.device, options.unspecified_padding)
     progress("Matching", 0, 0)
-    found = find_sites(draft.view, draft.obstacle, name_masks=draft.names_masks)
+    found = find_sites(draft.view, draft.obstacle, draft.masks)
     found = [site for site in found if not draft.is_settled(site.anchor)]
+    for index, reason in (failed or {}).items():
+        found[index] = Miss(found[index].anchor, reason)
     report = Report(name_of(source), draft.target, [_entry(site) for site in found])
     if count := draft.fused_already:
         report.notes.append(
@@ -84,7 +91,18 @@ def _entry(site: Site | Miss) -> SiteReport:
 
 def run(source: ModelSource, options: Options, progress: Progress = silent) -> tuple[Any, Report]:
     """The fused model is an onnx.ModelProto or an ov.Model, as the target has it."""
-    analysis = analyse(source, progress, options)
+    failed: dict[int, str] = {}
+    while True:
+        analysis = analyse(source, progress, options, failed)
+        try:
+            return _rewrite(analysis, options, progress)
+        except SiteFailure as failure:
+            places = (i for i, entry in enumerate(analysis.report.sites) if entry.fused)
+            pairs = zip(places, analysis.sites, strict=True)
+            failed |= {i: str(failure) for i, site in pairs if site.anchor is failure.site.anchor}
+
+
+def _rewrite(analysis: Analysis, options: Options, progress: Progress) -> tuple[Any, Report]:
     draft, view, report = analysis.draft, analysis.view, analysis.report
     entries = [entry for entry in report.sites if entry.fused]
     modes = precision.assign(options.softmax_precision, [entry.name for entry in entries])

@@ -38,6 +38,7 @@ class Verification:
     error: float | None = None  # relative to each output's largest value
     sensitivity: float | None = None  # how far rounding alone moves the source's outputs
     against_float32: bool = False  # the error is from the 16-bit source computed in float32
+    uneven_sets: int = 0  # more input sets, in which axes of one name differ in length
 
     def __str__(self) -> str:
         if self.error is None:
@@ -45,6 +46,8 @@ class Verification:
         source = "the source computed in float32" if self.against_float32 else "the source"
         sets = f"{self.input_sets} {self.inputs} input set{'s' * (self.input_sets != 1)}"
         text = f"The outputs agree with {source} to {self.error:.1e} on {sets}"
+        if self.uneven_sets:
+            text += f", and on {self.uneven_sets} where axes of one name differ"
         if self.sensitivity is not None:
             text += f"; rounding alone moves the source's own by {self.sensitivity:.1e}"
         return text + "."

@@ -13,6 +13,16 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--sweep", action="store_true", help="run every case, not a sample of them")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("sweep"):
+        config.hook.pytest_deselected(items=[x for x in items if x.get_closest_marker("sweep")])
+        items[:] = [x for x in items if not x.get_closest_marker("sweep")]
+
+
 def pytest_runtest_setup(item):
     needs_f16 = item.get_closest_marker("gpu_f16")
     if not (needs_f16 or item.get_closest_marker("gpu")):

@@ -84,6 +84,7 @@ BAD_FILES = {
     "is an HTML page": lambda path: path.write_text("\ufeff\n<!DOCTYPE html><html></html>"),
     "zip archive, such as a PyTorch checkpoint": checkpoint,
     "pickle, such as a PyTorch checkpoint": lambda path: path.write_bytes(pickle.dumps({}, 2)),
+    ".ort format": lambda path: path.write_bytes(b"\x14\0\0\0ORTM" + bytes(64)),
     "safetensors": lambda path: path.write_bytes((2).to_bytes(8, "little") + b'{"a":1}'),
     '"gone.bin" is missing': lambda path: relocated(path, "gone.bin"),
     '"weights.bin" is truncated': lambda path: (

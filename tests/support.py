@@ -1,6 +1,7 @@
 """What most tests share: running a model, and checking a fusion against its source."""
 
 import functools
+import itertools
 from collections import Counter
 from dataclasses import replace
 
@@ -23,15 +24,22 @@ from models.net import Net
 B, H, SQ, SK, D = 2, 4, 5, 7, 8
 
 
-def run(model, feed, *, library=True, optimize=False):
+def session(model, *, library=True, optimize=False, reuse=True, **settings):
+    """Without `reuse`, the runtime trusts no axis name to share a buffer between two tensors."""
     options = onnxruntime.SessionOptions()
-    options.log_severity_level = 4
+    options.log_severity_level, options.enable_mem_reuse = 4, reuse
+    for name, value in settings.items():
+        setattr(options, name, value)
     if library:
         options.register_custom_ops_library(fusion_pass.library_path())
     if not optimize:
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model)
-    return onnxruntime.InferenceSession(source, options).run(None, feed)
+    return onnxruntime.InferenceSession(source, options)
+
+
+def run(model, feed, **options):
+    return session(model, **options).run(None, feed)
 
 
 def command(*arguments):
@@ -104,21 +112,35 @@ def plain_attention(opset=18):
 
 
 def assert_close(got, want, tolerance=2e-5):
-    """Wherever the source is finite."""
+    """Wherever the source is finite, which must be somewhere in each output that is not empty."""
+    assert len(want)
     for ours, theirs in zip(got, want, strict=True):
         assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
         finite = np.isfinite(theirs)
-        scale = np.abs(theirs[finite]).max(initial=1)
-        np.testing.assert_allclose(ours[finite], theirs[finite], rtol=0, atol=tolerance * scale)
+        assert finite.any() or not theirs.size, "there is nothing to compare"
+        ours, theirs = ours[finite].astype(np.float64), theirs[finite].astype(np.float64)
+        # A mask's fill must not set the scale, or any difference would pass.
+        scale = np.abs(theirs[theirs > -9000]).max(initial=1)
+        error = np.abs(ours - theirs) / np.maximum(np.abs(theirs), scale)
+        assert error.max(initial=0) <= tolerance
+
+
+def finite_results(source, feeds):
+    """Each feed with the source's outputs, but for those that leave some output all NaN."""
+    own = session(source)
+    results = [(feed, own.run(None, feed)) for feed in feeds]
+    results = [x for x in results if all(np.isfinite(output).any() for output in x[1])]
+    return results or pytest.skip("the source's mask hides every key, so it gives only NaN")
 
 
 def assert_same_outputs(source, fused, *feeds, tolerance=2e-5):
     """On our kernel and on the op's function body, with and without the runtime's optimiser."""
-    for feed in feeds:
-        want = run(source, feed)
-        for library in (True, False):
-            for optimize in (True, False):
-                assert_close(run(fused, feed, library=library, optimize=optimize), want, tolerance)
+    assert feeds
+    wanted = [run(source, feed) for feed in feeds]
+    for library, optimize in itertools.product((True, False), repeat=2):
+        own = session(fused, library=library, optimize=optimize)
+        for feed, want in zip(feeds, wanted, strict=True):
+            assert_close(own.run(None, feed), want, tolerance)
 
 
 def assert_fuses(model, *feeds, sites=1, tolerance=2e-5, **options):

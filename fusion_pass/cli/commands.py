@@ -1,10 +1,7 @@
 """Each command's arguments and help. The work is done elsewhere."""
 
-import io
 import os
-import signal
 import sys
-import warnings
 from pathlib import Path
 from typing import Annotated
 
@@ -38,6 +35,7 @@ from fusion_pass.errors import MissingRuntimeError, OptionError
 from fusion_pass.formats import ONNX_TARGETS
 from fusion_pass.formats.outputs import source_weights
 from fusion_pass.graph.files import atomically
+from fusion_pass.graph.onnx_save import require_onnx_name
 from fusion_pass.graph.sources import ModelSource, weights_file
 from fusion_pass.releases import own_release
 from fusion_pass.report import Report, render
@@ -97,6 +95,7 @@ def fuse(
     """
     with short_errors():
         _protect(report, model, output, inputs)
+        require_onnx_name(Path(output))
         precisions = precision_request(softmax_precision, site_precision)
         options = pipeline.Options(
             target, precisions, inputs, verify, tolerance, device, unspecified_padding
@@ -286,14 +285,3 @@ def _publish(report: Report, path: Path | None, *, wrote: str | None = None) -> 
     show(render(report, done=wrote is not None))
     if wrote:
         say(f"Wrote {wrote}")
-
-
-def main() -> None:
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) is not signal.SIG_IGN:  # as nohup has it
-            signal.signal(number, signal.default_int_handler)  # so temporary files are removed
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # or a closed pipe would exit as a mismatch does
-    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
-    app(prog_name="fusion-pass")

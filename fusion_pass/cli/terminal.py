@@ -13,11 +13,12 @@ from rich import progress as bars
 from rich.console import Console, RenderableType
 from rich.text import Text
 
-from fusion_pass.errors import FusionPassError, MismatchError, brief
+from fusion_pass.cli import INTERRUPTED
+from fusion_pass.errors import FusionPassError, MismatchError, brief, our_bug
 from fusion_pass.progress import Progress, silent
 from fusion_pass.report import plain
 
-MISMATCH, BAD_INPUT, INTERRUPTED = 1, 2, 130
+MISMATCH, BAD_INPUT, OUR_BUG = 1, 2, 70
 
 
 def show(parts: Iterable[RenderableType]) -> None:
@@ -62,7 +63,7 @@ def progress_bar() -> Iterator[Progress]:
 
 @contextmanager
 def short_errors() -> Iterator[None]:
-    """Turns what a user can cause into one line and an exit status."""
+    """Turns any failure into one line and an exit status."""
     try:
         yield
     except FusionPassError as error:
@@ -75,6 +76,8 @@ def short_errors() -> Iterator[None]:
         raise _exit("out of memory", BAD_INPUT) from None
     except KeyboardInterrupt:
         raise _exit("interrupted", INTERRUPTED) from None
+    except Exception as error:
+        raise _exit(our_bug(error), OUR_BUG) from error
 
 
 def _exit(message: str, status: int) -> typer.Exit:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from fusion_pass.errors import FusionPassError, our_bug
 from fusion_pass.graph.view import Graph, Node
-from fusion_pass.match.site import Site
+from fusion_pass.match.site import Masks, Site
 from fusion_pass.verify.excerpt import Excerpt
 from fusion_pass.verify.subject import Subject
 
@@ -28,7 +30,7 @@ class Draft(Protocol):
 
     target: str
     view: Graph
-    names_masks: bool  # the target can take a mask in parts
+    masks: Masks
     fused_already: int  # ops from an earlier fusion
 
     def obstacle(self, site: Site) -> str | None:
@@ -52,3 +54,22 @@ class Draft(Protocol):
 
     def model_notes(self, modes: Collection[str | None]) -> list[str]:
         """For the report: above all, where the target does not compute as it was asked to."""
+
+
+class SiteFailure(Exception):
+    """A bug of ours struck while one site was rewritten. The draft is of no more use."""
+
+    def __init__(self, site: Site, error: Exception) -> None:
+        super().__init__(our_bug(error))
+        self.site = site
+
+
+@contextmanager
+def rewriting(site: Site) -> Iterator[None]:
+    """Turns any exception that we did not foresee into a SiteFailure."""
+    try:
+        yield
+    except (FusionPassError, MemoryError):
+        raise
+    except Exception as error:
+        raise SiteFailure(site, error) from error

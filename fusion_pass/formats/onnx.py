@@ -8,10 +8,11 @@ import onnx
 import onnx_ir as ir
 
 from fusion_pass.errors import MissingRuntimeError, OptionError
-from fusion_pass.formats.draft import Evidence
+from fusion_pass.formats.draft import Evidence, rewriting
 from fusion_pass.graph.onnx_convert import to_ir, to_proto
 from fusion_pass.graph.onnx_editor import Editor
 from fusion_pass.graph.onnx_load import load
+from fusion_pass.graph.onnx_shapes import restate_shapes
 from fusion_pass.graph.onnx_view import read_view
 from fusion_pass.graph.sources import ModelSource, name_of
 from fusion_pass.graph.view import Node
@@ -21,12 +22,11 @@ from fusion_pass.lower.ort import Contributed
 from fusion_pass.lower.target import OnnxTarget
 from fusion_pass.match.site import Site
 from fusion_pass.op.onnx import precisions, with_precisions
-from fusion_pass.runtime.library import library_path
 from fusion_pass.runtime.machine import faster_modes, notes_on_this_machine
-from fusion_pass.runtime.ort import installed_release, onnxruntime
+from fusion_pass.runtime.ort import installed_release, onnxruntime, register
 from fusion_pass.verify.onnx_blanks import blanked, write_blank
 from fusion_pass.verify.onnx_excerpt import OnnxExcerpts
-from fusion_pass.verify.onnx_subject import OnnxSubject, require_optimisable
+from fusion_pass.verify.onnx_subject import OnnxSubject
 
 # Each is given the model, and whether the outputs at padded positions are unspecified.
 ONNX_TARGETS: dict[str, Callable[[ir.Model, bool], OnnxTarget]] = {
@@ -46,7 +46,7 @@ class OnnxDraft:
         self._model = to_ir(self._proto, name_of(source))
         self.view = read_view(self._model)
         self.target, self._target = target, ONNX_TARGETS[target](self._model, unspecified_padding)
-        self.names_masks = self._target.names_masks
+        self.masks = self._target.masks
         ours = len(precisions(self._proto))
         if ours and not self._target.runs_our_kernel:
             raise OptionError(
@@ -86,8 +86,6 @@ class OnnxDraft:
         if blanks:
             editor.remove_dead()
             self._proto = to_proto(self._model, self._proto)
-        if not self._target.runs_our_kernel:
-            require_optimisable(self._proto, before)
         return Evidence(source, fused, excerpts, faster_modes() if library else [], notes)
 
     def _lower(
@@ -96,23 +94,28 @@ class OnnxDraft:
         """Each site, its op, and the values that are to replace its own."""
         lowered = []
         for site in sites:
-            result = self._target.lower(editor, site)
+            with rewriting(site):
+                result = self._target.lower(editor, site)
+                values = [editor.replace(*pair) for pair in site.replacements]
             self._notes[site.anchor] = result.notes
-            lowered.append((site, result.op, [editor.replace(*pair) for pair in site.replacements]))
+            lowered.append((site, result.op, values))
         self._target.define_ops(editor)
         return lowered
 
     def _commit(self, editor: Editor, keep: Collection[ir.Value] = ()) -> None:
         editor.commit(keep)
         self._target.complete(self._model)
+        restate_shapes(self._model)
         self._proto = to_proto(self._model, self._proto)
 
     def _library(self) -> tuple[bool, list[str]]:
         """Whether verification is to register it, and what the report should say if it cannot."""
         try:
-            return self._target.runs_our_kernel and bool(library_path()), []
+            if self._target.runs_our_kernel:
+                register(onnxruntime().SessionOptions())
         except MissingRuntimeError as error:
             return False, [f"the op's function body was checked, not the kernel: {error}"]
+        return self._target.runs_our_kernel, []
 
     def site_notes(self, anchor: Node) -> list[str]:
         return self._notes[anchor]

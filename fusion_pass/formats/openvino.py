@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 
 from fusion_pass.errors import OptionError
-from fusion_pass.formats.draft import Evidence
+from fusion_pass.formats.draft import Evidence, rewriting
 from fusion_pass.graph.ov_editor import Editor
 from fusion_pass.graph.ov_view import read_view
 from fusion_pass.graph.ov_walk import all_nodes
 from fusion_pass.graph.sources import ModelSource, name_of
 from fusion_pass.graph.view import Node
 from fusion_pass.lower import openvino, openvino_gpu
-from fusion_pass.match.site import Site
+from fusion_pass.match.site import Masks, Site
 from fusion_pass.op.openvino import fused_ops, set_precisions
 from fusion_pass.ov_import import OvModel
 from fusion_pass.runtime.ov_devices import is_gpu, require_device
@@ -25,7 +25,7 @@ _STOCK = "ScaledDotProductAttention"
 
 
 class OpenVinoDraft:
-    names_masks = True
+    masks = Masks.NAMED
 
     def __init__(self, source: ModelSource, target: str | None, device: str) -> None:
         require_device(device)
@@ -47,7 +47,7 @@ class OpenVinoDraft:
 
     def obstacle(self, site: Site) -> str | None:
         """Our own op expresses all that the matcher finds."""
-        return openvino.obstacle(site.attention) if self._is_stock else None
+        return openvino.obstacle(site) if self._is_stock else None
 
     def is_settled(self, anchor: Node) -> bool:
         return self._is_stock and self._is_marked and anchor.kind == _STOCK
@@ -60,8 +60,9 @@ class OpenVinoDraft:
         before = model.clone() if evidence else None
         editor, lowered = Editor(model, self.view), []
         for site in sites:
-            self._lowering.lower(editor, site)
-            lowered.append((site, [editor.replace(*pair) for pair in site.replacements]))
+            with rewriting(site):
+                self._lowering.lower(editor, site)
+                lowered.append((site, [editor.replace(*pair) for pair in site.replacements]))
         cutter = OpenVinoExcerpts(editor, self.view, self._device) if evidence else None
         excerpts = [cutter.cut(*item) for item in lowered] if cutter else []
         editor.commit()

@@ -1,8 +1,7 @@
 """What holds between sizes in every run that the model itself survives.
 
-Two axes are equal only if some node fails otherwise. A shared name proves nothing by itself, since
-exports give one name to axes that differ. It settles just the case that broadcasting leaves open:
-when two axes of one name meet in a broadcast, neither is taken to be a stretched 1.
+Two axes are equal only if some node fails otherwise. A shared name proves nothing, since exports
+give one name to axes that differ, and the runtimes accept that.
 """
 
 from __future__ import annotations
@@ -31,18 +30,19 @@ class Facts:
     def __init__(self, outer: Facts | None = None) -> None:
         """What a branch or a loop body learns stays in it, as it may never run."""
         self._symbols: dict[tuple[Any, ...], Symbol] = outer._symbols if outer else {}
-        self._labels: dict[str, Symbol] = outer._labels if outer else {}
         self._equal: dict[Symbol, Size] = dict(outer._equal) if outer else {}
         self._natural: list[Size] = list(outer._natural) if outer else []
+        # For each divisor, what it is known to divide with no remainder.
+        self._dividends: dict[Size, list[Size]] = (
+            {divisor: [*known] for divisor, known in outer._dividends.items()} if outer else {}
+        )
         self._resolved: dict[Symbol, Size] = {}
         # Pairs that no proof uses, but that sample inputs had better make equal.
         self.hints: set[tuple[Size, Size]] = set(outer.hints) if outer else set()
 
     def axis(self, value: object, axis: int, label: str | None = None) -> Size:
-        symbol = self._symbol("axis", (value, axis), natural=True, label=label)
-        if label:
-            self._labels.setdefault(label, symbol)
-        return size_of(symbol)
+        """`label` is None unless the value is an input; it is empty if the axis has no name."""
+        return size_of(self._symbol("axis", (value, axis), natural=True, label=label))
 
     def element(self, value: object, index: int) -> Size:
         return size_of(self._symbol("element", (value, index), natural=False))
@@ -65,10 +65,6 @@ class Facts:
             )
         return _plainly_natural(gap) or any(_plainly_natural(gap - n) for n in self._natural)
 
-    def named_alike(self, a: Size, b: Size) -> bool:
-        """Whether the names of the inputs' axes declare the two equal, which proves nothing."""
-        return self._by_label(a) == self._by_label(b)
-
     def minimum(self, a: Size, b: Size) -> Size:
         return self._extreme("min", (a, b))
 
@@ -81,7 +77,31 @@ class Facts:
             return a // b if b else 0
         if (whole := divide(a, b)) is not None:
             return whole
-        return self._function("quotient" if exact else "floor", _cancel(a, b), natural=True)
+        a, b = _cancel(a, b)
+        if exact and (stretched := self._as_stretches(a, b)) is not None:
+            return stretched
+        return (
+            self._exact_quotient(a, b) if exact else self._function("floor", (a, b), natural=True)
+        )
+
+    def _exact_quotient(self, a: Size, b: Size) -> Size:
+        """Once 2 * x / y is known to be whole, 4 * x / y is twice that."""
+        known = self._dividends.setdefault(b, [])
+        for other in known:
+            if isinstance(factor := divide(a, other), int) and factor > 1:
+                return factor * self._exact_quotient(other, b)
+        if a not in known and len(known) < MAX_BOUNDS:
+            known.append(a)
+            self._resolved.clear()
+        return self._function("quotient", (a, b), natural=True)
+
+    def _as_stretches(self, a: Size, b: Size) -> Size | None:
+        """a / b, if each factor of b is in a after a broadcast. As bc(x, y) / x is a whole number
+        by itself, this shows that 4 * bc(x, y) / x is a multiple of 4."""
+        while pair := _stretch_in(a, b):
+            factor = self._function("quotient", pair, natural=True)
+            a, b = _cancel(a * pair[1] * factor, b * pair[0])
+        return a if b == 1 else None
 
     def broadcast(self, a: Size, b: Size) -> Size:
         """The size that two axes have together, in a node that fails unless they broadcast."""
@@ -90,7 +110,7 @@ class Facts:
             return a
         if a == 1:
             return b
-        if (_never_one(a) and _never_one(b)) or self.named_alike(a, b):
+        if _never_one(a) and _never_one(b):
             self.require_equal(a, b)
             return self.resolve(a)
         for whole, part in ((a, b), (b, a)):
@@ -101,10 +121,8 @@ class Facts:
                 for limit in limits:
                     if isinstance(limit, int) and limit > 1:
                         self._require_natural(limit - whole)
-                    elif self.named_alike(limit, whole):
-                        self.require_equal(limit, whole)
                 return self.resolve(whole)
-        self._hint(a, b)
+        self.hint(a, b)
         return self.stretched((a, b))
 
     def stretched(self, sizes: Iterable[Size]) -> Size:
@@ -126,6 +144,9 @@ class Facts:
             symbol = symbol_of(one)
             if symbol and symbol.kind == "quotient" and isinstance(other, int):
                 self.require_equal(symbol.arguments[0], symbol.arguments[1] * other)
+            elif other == 1 and not symbol and _plainly_natural(one) and len(terms_of(one)) == 1:
+                for factor in symbols_in(one):  # whole numbers whose product is 1
+                    self.require_equal(size_of(factor), 1)
         for pair in _unstretched(a, b) or _unstretched(b, a):
             self.require_equal(*pair)
         gap = self.resolve(a - b)
@@ -143,10 +164,10 @@ class Facts:
             self._resolved.clear()
             self._natural = list(self.resolve_all(self._natural))
             self._resolved.clear()
-        self._hint(a, b)
+        self.hint(a, b)
 
-    def _hint(self, a: Size, b: Size) -> None:
-        if len(self.hints) < MAX_BOUNDS:
+    def hint(self, a: Size, b: Size) -> None:
+        if a != b and len(self.hints) < MAX_BOUNDS:
             self.hints.add((a, b))
 
     def _require_natural(self, size: Size) -> None:
@@ -185,9 +206,6 @@ class Facts:
         natural = (all if kind == "min" else any)(self.at_least(size, 0) for size in kept)
         return self._function(kind, tuple(kept), natural=natural)
 
-    def _by_label(self, size: Size) -> Size:
-        return substitute(size, lambda s: size_of(self._labels[s.label] if s.label else s))
-
     def _function(self, kind: Kind, arguments: Shape, *, natural: bool) -> Size:
         if len(arguments) == 1:
             return arguments[0]
@@ -212,6 +230,22 @@ class Facts:
 def _may_define(symbol: Symbol, other: Symbol) -> bool:
     """Whether `other` is sure to be computable wherever `symbol` is. A labelled one is an input."""
     return other.age < symbol.age or (other is not symbol and other.label is not None)
+
+
+def _stretch_in(dividend: Size, divisor: Size) -> tuple[Size, Size] | None:
+    """A factor of each, of which the first is the second after a broadcast."""
+    for wide in map(size_of, symbols_in(common_factor(dividend))):
+        for narrow in map(size_of, symbols_in(common_factor(divisor))):
+            if set(_members("broadcast", narrow)) < set(_members("broadcast", wide)):
+                return wide, narrow
+    return None
+
+
+def vanishes_with(size: Size, length: Size) -> bool:
+    """Whether `size` is sure to be 0 if `length` is."""
+    factors = map(size_of, symbols_in(common_factor(size)))
+    own = set(_members("broadcast", length))
+    return any(own <= set(_members("broadcast", factor)) for factor in factors)
 
 
 def _unstretched(a: Size, b: Size) -> list[tuple[Size, Size]]:

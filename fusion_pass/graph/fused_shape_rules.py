@@ -52,6 +52,8 @@ def stock_attention(node: Node) -> list[Inferred]:
     if len(shape_of(node)) == 3:
         output = (batch, queries, heads * value[3])
     results = [Inferred(node[0].dtype, output)]
+    if node.optional(8):  # past and present are one buffer, of any length
+        return results
     for index, (*outer, length, features) in enumerate((key, value)):
         past = node.optional(index + (4 if node.op == "Attention" else 6))
         cached = node.graph.shape(past)[2] if past else 0
@@ -89,13 +91,21 @@ def our_attention(node: Node) -> Inferred:
     return Inferred(node[0].dtype, [*outer, third * last] if merged[3] else [*outer, third, last])
 
 
+@infers("com.microsoft.GroupQueryAttention")
+def grouped_attention(node: Node) -> Inferred:
+    if not node.optional(1):
+        raise Unknown("its query, key and value are packed together")
+    return Inferred(node[0].dtype, node[0].shape)
+
+
 @infers("com.microsoft.Attention")
 def projecting_attention(node: Node) -> list[Inferred]:
     (batch, length, _), heads = shape_of(node), node.attributes["num_heads"]
     width = projected_widths(node)[2]
     cached = shape_of(node, 4)[3] if node.optional(4) else 0
     shapes = (batch, length, width), (2, batch, heads, cached + length, width // heads)
-    return [Inferred(node[0].dtype, shape) for shape in shapes]
+    results = [Inferred(node[0].dtype, shape) for shape in shapes]
+    return results[:1] if node.attributes.get("past_present_share_buffer") else results
 
 
 def projected_widths(node: Node) -> list[int]:

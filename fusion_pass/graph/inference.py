@@ -13,10 +13,10 @@ from itertools import zip_longest
 import numpy as np
 
 from fusion_pass.graph import fused_shape_rules  # noqa: F401, as it adds to RULES
-from fusion_pass.graph.facts import Facts
+from fusion_pass.graph.facts import Facts, vanishes_with
 from fusion_pass.graph.shape_rules import RULES, Inferred, small
-from fusion_pass.graph.sizes import Size, sources, symbols_in, terms_of
-from fusion_pass.graph.view import Graph, Node, Unknown, Value, static
+from fusion_pass.graph.sizes import Size, product, sources, symbols_in, terms_of
+from fusion_pass.graph.view import Graph, Node, Unknown, Value, normal_axis, static
 
 Fallback = Callable[[Node], list[Inferred]]  # the format's own inference, for other ops
 
@@ -28,7 +28,7 @@ def infer(graph: Graph, fallback: Fallback) -> None:
     for value in graph.inputs:
         if value.declared is not None:
             value.shape = tuple(
-                size if isinstance(size, int) else graph.facts.axis(value, axis, size)
+                size if isinstance(size, int) else graph.facts.axis(value, axis, size or "")
                 for axis, size in enumerate(value.declared)
             )
         _name_elements(graph, value)
@@ -153,3 +153,29 @@ def _tractable(size: Size) -> bool:
     terms = terms_of(size)
     plain = all(len(monomial) <= 8 and abs(c) < 2**63 for monomial, c in terms)
     return plain and len(terms) <= 16 and all(symbol.depth <= 8 for symbol in symbols_in(size))
+
+
+def assume_attention_runs(graph: Graph) -> None:
+    """Learns what holds in every run but those in which all of a graph's attention is empty.
+
+    A Concat has the other sizes of an input that is not empty. The new keys that are joined to a
+    cache are such an input, if without them no Softmax would have anything to compute.
+    """
+    for node in graph.nodes:
+        for body in node.subgraphs:
+            assume_attention_runs(body)
+    facts = graph.facts
+    anchors = [x for x in graph.all_nodes() if x.op.endswith(("Softmax", "Attention"))]
+    if any(not x.operands or x.operands[0].shape is None for x in anchors):
+        return
+    counts = {product(graph.shape(x.operands[0])) for x in anchors}
+    for node in graph.nodes:
+        if not node.attributes.get("skips_empty"):
+            continue
+        with suppress(Unknown):
+            joined = graph.shape(node.output)
+            axis = normal_axis(node.attributes["axis"], len(joined))
+            for shape in map(graph.shape, node.operands):
+                if len(shape) == len(joined) and all(vanishes_with(n, shape[axis]) for n in counts):
+                    for index in set(range(len(shape))) - {axis}:
+                        facts.require_equal(joined[index], shape[index])

@@ -11,11 +11,13 @@ import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
 from fusion_pass.errors import ModelError, brief
-from fusion_pass.graph.names import DOMAIN
-from fusion_pass.graph.onnx_proto import graphs
+from fusion_pass.graph.names import DOMAIN, PREFIX, Names
+from fusion_pass.graph.onnx_proto import all_types, graphs
+from fusion_pass.graph.onnx_view import subgraphs
 
 MAX_INLINED_NODES = 5_000_000
 MAX_CALL_DEPTH = 64
+_MAP = f"{PREFIX}map/"
 
 
 def to_ir(proto: onnx.ModelProto, name: str) -> ir.Model:
@@ -23,7 +25,7 @@ def to_ir(proto: onnx.ModelProto, name: str) -> ir.Model:
     if any(graph.sparse_initializer for graph, depth in graphs(proto.graph) if depth):
         raise ModelError(f"{name}: sparse weights inside a subgraph are not supported")
     try:
-        with _quiet():
+        with _quiet(), _maps_disguised(proto):
             model = ir.from_proto(proto)
         if _inlined_size(model, model.graph, {}, 0) > MAX_INLINED_NODES:
             raise ValueError(f"its functions expand to over {MAX_INLINED_NODES:,} nodes")
@@ -34,7 +36,9 @@ def to_ir(proto: onnx.ModelProto, name: str) -> ir.Model:
         cause: BaseException = error
         while cause.__cause__:
             cause = cause.__cause__
-        raise ModelError(f"{name}: is not a valid ONNX model: {brief(cause)}") from error
+        unsupported = isinstance(cause, NotImplementedError)
+        what = "has a part that is not supported" if unsupported else "is not a valid ONNX model"
+        raise ModelError(f"{name}: {what}: {brief(cause)}") from error
     try:
         model.graph.sort()
     except ValueError as error:
@@ -46,6 +50,7 @@ def to_ir(proto: onnx.ModelProto, name: str) -> ir.Model:
                 continue
             if not (value.is_graph_input() or value.is_initializer()):
                 raise ModelError(f'{name}: uses the tensor "{value.name}", which nothing defines')
+    _unshadow(model.graph, set(), Names(v.name for x in model.graphs() for v in defined_in(x)))
     return model
 
 
@@ -53,9 +58,47 @@ def to_proto(model: ir.Model, source: onnx.ModelProto) -> onnx.ModelProto:
     """With the parts of `source` that onnx-ir does not carry."""
     with _quiet():
         proto: onnx.ModelProto = ir.to_proto(model)
+    _restore_maps(proto)
     proto.graph.sparse_initializer.extend(source.graph.sparse_initializer)
     proto.training_info.extend(source.training_info)
     return proto
+
+
+def defined_in(graph: ir.Graph) -> list[ir.Value]:
+    """The graph's own tensors, without those of its subgraphs."""
+    outputs = (value for node in graph for value in node.outputs)
+    return list(dict.fromkeys((*graph.inputs, *graph.initializers.values(), *outputs)))
+
+
+def _unshadow(graph: ir.Graph, outer: set[str | None], names: Names) -> None:
+    """Renames a subgraph's tensors that hide outer ones, which new nodes may have to read."""
+    own = defined_in(graph)
+    for value in own:
+        if value.name and value.name in outer:
+            value.name = names.fresh(value.name)
+    if bodies := [body for node in graph for body in subgraphs(node)]:
+        visible = outer | {value.name for value in own}
+        for body in bodies:
+            _unshadow(body, visible, names)
+
+
+@contextmanager
+def _maps_disguised(proto: onnx.ModelProto) -> Iterator[None]:
+    """onnx-ir has no map type. So each poses as a sequence, with its true self as a denotation."""
+    for kind in all_types(proto):
+        if kind.HasField("map_type"):
+            kind.denotation = _MAP + kind.SerializeToString().hex()
+            kind.sequence_type.elem_type.tensor_type.elem_type = onnx.TensorProto.FLOAT
+    try:
+        yield
+    finally:
+        _restore_maps(proto)
+
+
+def _restore_maps(proto: onnx.ModelProto) -> None:
+    for kind in all_types(proto):
+        if kind.denotation.startswith(_MAP):
+            kind.ParseFromString(bytes.fromhex(kind.denotation.removeprefix(_MAP)))
 
 
 def _adopt_opsets(function: ir.Function, model: ir.Model) -> bool:

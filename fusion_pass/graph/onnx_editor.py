@@ -8,18 +8,17 @@ import onnx_ir as ir
 
 from fusion_pass.graph.names import PREFIX, Names
 from fusion_pass.graph.onnx_builder import Builder
+from fusion_pass.graph.onnx_convert import defined_in
 from fusion_pass.graph.onnx_view import live_nodes, standard_opset
 from fusion_pass.graph.recipe import Recipe
-from fusion_pass.graph.sizes import sources, symbol_of
+from fusion_pass.graph.sizes import sources
 from fusion_pass.graph.view import DATA_INPUTS, Graph, Node, Value
 from fusion_pass.graph.writer import Writer
 
 
 def fresh_names(model: ir.Model) -> Names:
     taken = [node.name for node in model.graph.all_nodes()]
-    for graph in model.graphs():
-        outputs = (value for node in graph for value in node.outputs)
-        taken += [v.name for v in (*graph.inputs, *graph.initializers.values(), *outputs)]
+    taken += [value.name for graph in model.graphs() for value in defined_in(graph)]
     return Names(taken, prefix=PREFIX)
 
 
@@ -42,7 +41,7 @@ class Editor:
     def writer(self, node: Node) -> Writer[ir.Value]:
         """Writes into the graph that holds `node`."""
         if node.graph not in self._writers:
-            self._writers[node.graph] = Writer(self.builder(node.handle), _describe)
+            self._writers[node.graph] = Writer(self.builder(node.handle))
         return self._writers[node.graph]
 
     def builder(self, node: ir.Node) -> Builder:
@@ -58,7 +57,6 @@ class Editor:
         value = writer.write(new)
         if not any(part.op == "Result" for part in new.walk()):
             value = writer.build("Identity", value)  # it may be shared, and is about to be renamed
-        _describe(value, new)
         self._swaps.append((old.handle, value))
         return value
 
@@ -85,9 +83,7 @@ class Editor:
 
     def _swap(self) -> None:
         for old, new in self._swaps:
-            is_interface = old.is_graph_output() and old.graph is self.model.graph
-            if old.type is not None and (is_interface or new.type is None):
-                new.type, new.shape = old.type, old.shape
+            new.type, new.shape = old.type, old.shape
             new.doc_string = old.doc_string
             new.metadata_props.update(old.metadata_props)
             ir.convenience.replace_all_uses_with(old, new, replace_graph_outputs=True)
@@ -116,26 +112,3 @@ class Editor:
                     self._swaps.append(
                         (output.handle, writer.build("Identity", writer.sizes(sizes)))
                     )
-
-
-def state_sizes(value: ir.Value, recipe: Recipe) -> None:
-    """Adds the fixed sizes to what the model says of a tensor inside it."""
-    if value.producer() is None or value.is_graph_output():
-        return
-    before = value.shape
-    _describe(value, recipe)
-    if before is not None and len(before) == len(recipe.shape):
-        pairs = zip(recipe.shape, before, strict=True)
-        value.shape = ir.Shape([new if isinstance(new, int) else old for new, old in pairs])
-
-
-def _describe(value: ir.Value, recipe: Recipe) -> None:
-    """ONNX Runtime cannot infer shapes through a custom op, and its own fusions need them."""
-    value.type = ir.TensorType(ir.DataType.from_numpy(recipe.dtype))
-    symbols = map(symbol_of, recipe.shape)
-    value.shape = ir.Shape(
-        [
-            size if isinstance(size, int) else symbol.label if symbol else None
-            for size, symbol in zip(recipe.shape, symbols, strict=True)
-        ]
-    )

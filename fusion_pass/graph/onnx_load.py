@@ -89,6 +89,8 @@ def _impostor(head: bytes) -> str | None:
         return "is empty"
     if head[8:10] == b'{"' and head[4:8] == bytes(4):
         return "is a safetensors checkpoint; export the model to ONNX first"
+    if head[4:8] == b"ORTM":
+        return "is in ONNX Runtime's .ort format; fuse the .onnx file that it was made from"
     head = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
     return next((cause for magic, cause in _IMPOSTORS.items() if head.startswith(magic)), None)
 
@@ -120,12 +122,26 @@ def _locate(tensor: onnx.TensorProto, model: Path) -> None:
     except (KeyError, ValueError, TypeError, RuntimeError, OSError) as error:
         raise ModelError(f'{model}: weight "{tensor.name}" has a malformed location') from error
     subject = f'{model}: its weights file "{stated.path}"'
-    # The Hugging Face cache links a model and its weights into one folder of blobs.
-    linked_alike = path.parent == model.resolve().parent
-    inside = path.is_relative_to(model.parent.resolve()) or linked_alike
-    if stated.path.is_absolute() or not inside:
+    if stated.path.is_absolute() or not _lies_beside(path, model):
         raise ModelError(f"{subject} lies outside the model's folder")
     require_weights(subject, path, stated.offset + stated.length)
     point_at(tensor, Extent(path, stated.offset, stated.length))
     if stated.length < _INLINE_BYTES:
         inline(tensor)
+
+
+def _lies_beside(weights: Path, model: Path) -> bool:
+    """Whether a resolved path is in the model's folder, or where a hub's cache has linked it.
+
+    Hugging Face's cache links the files of REPOSITORY/snapshots/ into REPOSITORY/blobs/, and the
+    large ones on from there into a store that all its repositories share.
+    """
+    folder = model.parent.resolve()
+    if weights.is_relative_to(folder) or weights.parent == model.resolve().parent:
+        return True
+    for repository in (x.parent for x in folder.parents if x.name == "snapshots"):
+        own, shared = (repository / "blobs").resolve(), (repository.parent / "blobs").resolve()
+        is_store = (shared / ".huggingface-shared-blobs").is_file()
+        if weights.parent == own or (is_store and weights.parent.parent == shared):
+            return True
+    return False

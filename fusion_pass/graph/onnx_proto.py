@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import quote, unquote_to_bytes
 
 import onnx
 import onnx_ir as ir
@@ -68,6 +70,18 @@ def all_tensors(proto: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
             yield from [attribute.t] if attribute.HasField("t") else attribute.tensors
 
 
+def all_types(proto: onnx.ModelProto) -> Iterator[onnx.TypeProto]:
+    """The types that values and attributes state, and those of their elements."""
+    values = [v for x in _all_graphs(proto) for v in (*x.input, *x.output, *x.value_info)]
+    values += [value for function in proto.functions for value in function.value_info]
+    kinds = [value.type for value in values]
+    kinds += [a.tp for node in all_nodes(proto) for a in node.attribute if a.HasField("tp")]
+    for kind in kinds:
+        yield kind
+        if (field := kind.WhichOneof("value")) in ("sequence_type", "optional_type"):
+            kinds.append(getattr(kind, field).elem_type)
+
+
 def external_tensors(proto: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
     return (t for t in all_tensors(proto) if t.data_location == onnx.TensorProto.EXTERNAL)
 
@@ -80,7 +94,9 @@ def tensor_bytes(tensor: onnx.TensorProto) -> int:
 def extent(tensor: onnx.TensorProto) -> Extent:
     fields = {entry.key: entry.value for entry in tensor.external_data}
     length = int(fields["length"]) if "length" in fields else tensor_bytes(tensor)
-    return Extent(Path(fields["location"]), int(fields.get("offset", 0)), length)
+    location = os.fsdecode(fields["location"])
+    path = Path(os.fsdecode(unquote_to_bytes(location)) if location.startswith("/") else location)
+    return Extent(path, int(fields.get("offset", 0)), length)
 
 
 def weight_files(proto: onnx.ModelProto) -> set[Path]:
@@ -88,11 +104,13 @@ def weight_files(proto: onnx.ModelProto) -> set[Path]:
 
 
 def point_at(tensor: onnx.TensorProto, where: Extent) -> None:
+    """A proto holds only UTF-8. So an absolute path, which is never saved, is percent-encoded."""
+    location = quote(os.fsencode(where.path)) if where.path.is_absolute() else where.path
     tensor.ClearField("raw_data")
     tensor.ClearField("external_data")
     tensor.data_location = onnx.TensorProto.EXTERNAL
     for key, value in (
-        ("location", where.path),
+        ("location", location),
         ("offset", where.offset),
         ("length", where.length),
     ):

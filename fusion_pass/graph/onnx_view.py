@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from functools import cache
+from functools import cache, partial
 from typing import Any, cast
 
 import numpy as np
@@ -11,19 +11,27 @@ import onnx
 import onnx_ir as ir
 
 from fusion_pass.graph.idioms import join_idioms
-from fusion_pass.graph.inference import infer
+from fusion_pass.graph.inference import assume_attention_runs, infer
+from fusion_pass.graph.onnx_proto import inline
 from fusion_pass.graph.shape_rules import Inferred, small
 from fusion_pass.graph.sizes import Size
-from fusion_pass.graph.view import DATA_INPUTS, DType, Graph, Node, Value
+from fusion_pass.graph.view import DATA_INPUTS, Array, DType, Graph, Node, Value
 
 _CONSTANT_TYPES = {"value_float": np.float32, "value_floats": np.float32}
 
 
 def read_view(model: ir.Model) -> Graph:
+    graph = read_shapes(model)
+    join_idioms(graph)
+    assume_attention_runs(graph)
+    return graph
+
+
+def read_shapes(model: ir.Model) -> Graph:
+    """A view with the model's own nodes, and only the sizes that hold in every run."""
     reader = _Reader(model)
     graph = reader.graph(model.graph)
     infer(graph, reader.infer_with_schema)
-    join_idioms(graph)
     return graph
 
 
@@ -122,7 +130,9 @@ class _Reader:
 
     def _node(self, source: ir.Node, graph: Graph) -> Node:
         op = f"{source.domain}.{source.op_type}" if source.domain else source.op_type
-        if not self._is_well_formed(source):
+        if op == "Scan" and self._opset < 9:
+            op = "batched.Scan"  # its inputs have one more axis than in later opsets
+        elif not self._is_well_formed(source):
             op = f"malformed.{op}"  # no rule knows this name, so nothing relies on the node
         inputs = [None if value is None else self._value(value) for value in source.inputs]
         outputs = [self._value(value) for value in source.outputs]
@@ -164,6 +174,10 @@ class _Reader:
             attributes["to"] = _numpy_type(attributes.get("to"))
         elif op == "ConstantOfShape" and "value" in attributes:
             attributes["value"] = attributes["value"].numpy()
+        elif op == "Concat":
+            attributes["skips_empty"] = True
+        elif op == "Attention":
+            attributes["pads_mask"] = self._opset >= 24
         elif op == "Softmax" and self._opset < 13:
             attributes = {"axis": 1, "flattens": True} | attributes  # spans all the later axes too
         return attributes
@@ -202,6 +216,13 @@ class _Reader:
 def _set_constant(value: Value, tensor: ir.TensorProtocol) -> None:
     value.dtype = _numpy_type(tensor.dtype)
     value.shape = tuple(tensor.shape.numpy())
-    value.load = tensor.numpy
+    value.load = partial(_read, tensor)
     if small(value.shape) and value.dtype is not None and value.dtype != object:
-        value.content = np.array(tensor.numpy())
+        value.content = np.array(value.load())
+
+
+def _read(tensor: ir.TensorProtocol) -> Array:
+    if isinstance(tensor, ir.ExternalTensor):  # whose location only `inline` can decode
+        inline(proto := ir.serde.serialize_tensor(tensor))
+        return onnx.numpy_helper.to_array(proto)
+    return tensor.numpy()

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from fusion_pass.errors import SaveError, brief
 from fusion_pass.graph.files import uninterrupted
-from fusion_pass.graph.sources import weights_file
+from fusion_pass.graph.sources import is_openvino, weights_file
 from fusion_pass.ov_import import OvModel, cause, ov
 
 
@@ -20,6 +20,11 @@ def save(model: OvModel, path: Path) -> None:
     try:
         if folder := next((x for x in (path, weights) if x.is_dir()), None):
             raise SaveError(f"{folder}: is a folder; name the file to write")
+        if os.path.lexists(weights) and not is_openvino(path):
+            raise SaveError(
+                f'{path}: "{weights.name}" is there already, and belongs to no OpenVINO model '
+                "of this name; choose another name"
+            )
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".fusion-pass-", dir=path.parent) as scratch:
             new = Path(scratch, "new.xml")

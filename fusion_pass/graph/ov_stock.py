@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from fusion_pass.graph.kinds import comes_from_state
 from fusion_pass.graph.view import BOOL, FLOAT32, INT64, Array, Node, Value
 
 STOCK_SDPA = "openvino.ScaledDotProductAttention"
@@ -54,7 +55,7 @@ def spelled_out(stock: Node) -> list[Node]:
         joined = add("Concat", scores, add("Expand", sinks, column), axis=-1)
         weights = add("Slice", add("Softmax", joined, axis=-1), starts=[0], ends=[-1], axes=[-1])
     add("MatMul", weights, value)
-    if stock.attributes["causal"] and _comes_from_state(key):
+    if stock.attributes["causal"] and comes_from_state(key):
         softmax = next(node for node in nodes if node.op == "Softmax")
         softmax.attributes["ambiguous"] = (
             "its causal flag counts from the first key or from the last, depending on whether "
@@ -62,17 +63,3 @@ def spelled_out(stock: Node) -> list[Node]:
         )
     nodes[-1].outputs = stock.outputs
     return nodes
-
-
-def _comes_from_state(key: Value) -> bool:
-    """Whether a variable's data reaches it, other than through a projection."""
-    stack, seen = [key.producer], set()
-    while stack:
-        node = stack.pop()
-        if node is None or node in seen or node.op in ("MatMul", "Shape"):
-            continue
-        if node.op == "openvino.ReadValue":
-            return True
-        seen.add(node)
-        stack += [value.producer for value in node.operands]
-    return False

@@ -124,8 +124,12 @@ def concat(parts: Sequence[Recipe], axis: int) -> Recipe:
 
 
 def row_maximum(x: Recipe) -> Recipe:
-    """Over the last of four axes."""
-    return x if x.shape[3] == 1 else make("RowMaximum", [x], None, x.dtype, (*x.shape[:3], 1))
+    """Over the last of four axes. A single number is its own maximum."""
+    return (
+        x
+        if x.shape[3:] in ((), (1,))
+        else make("RowMaximum", [x], None, x.dtype, (*x.shape[:3], 1))
+    )
 
 
 def same_length(length: Size, must_equal: Size) -> Recipe:

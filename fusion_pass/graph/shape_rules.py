@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -91,7 +92,12 @@ def elementwise(node: Node) -> Inferred:
     return Inferred(dtype, _broadcast(node.graph.facts, shapes), content)
 
 
-def _on_sizes(facts: Facts, op: str, a: Size, b: Size = 0, c: Size = 0) -> Size:
+def _on_sizes(facts: Facts, op: str, *sizes: Size) -> Size:
+    if op in ("Max", "Min"):
+        return reduce(facts.maximum if op == "Max" else facts.minimum, sizes)
+    if op == "Where":
+        return sizes[1] if static(sizes[0]) else sizes[2]
+    a, b = sizes[0], sizes[-1]
     if op in COMPARISONS:
         below, above = facts.at_least(b - 1, a), facts.at_least(a - 1, b)
         signs = [-1] * (not facts.at_least(a, b)) + [1] * (not facts.at_least(b, a))
@@ -104,14 +110,11 @@ def _on_sizes(facts: Facts, op: str, a: Size, b: Size = 0, c: Size = 0) -> Size:
     results: dict[str, Callable[[], Size]] = {
         "Add": lambda: a + b,
         "Cast": lambda: a,
-        "Max": lambda: facts.maximum(a, b),
-        "Min": lambda: facts.minimum(a, b),
         "Mul": lambda: a * b,
         "Neg": lambda: -a,
         "Sub": lambda: a - b,
-        "Where": lambda: b if a else c,
     }
-    if op not in results or (op != "Where" and c != 0):
+    if op not in results:
         raise Unknown
     return results[op]()
 
@@ -132,11 +135,16 @@ def cast_like(node: Node) -> Inferred:
 
 
 @infers(
-    *("Clip", "Cos", "CumSum", "Erf", "Gelu", "LayerNormalization", "RMSNormalization", "Relu"),
-    *("ScatterND", "Sigmoid", "SimplifiedLayerNormalization", "Sin", "Softmax", "Tanh", "Trilu"),
+    *("Clip", "Cos", "CumSum", "Erf", "Gelu", "LayerNormalization", "Relu", "ScatterND"),
+    *("Sigmoid", "Sin", "Softmax", "Tanh", "Trilu"),
 )
 def same_shape(node: Node) -> Inferred:
     return Inferred(node[0].dtype, node[0].shape)
+
+
+@infers("RMSNormalization", "SimplifiedLayerNormalization")
+def typed_like_its_scale(node: Node) -> Inferred:
+    return Inferred(node[1].dtype, node[0].shape)
 
 
 @infers("Shape")
@@ -267,17 +275,27 @@ def tile(node: Node) -> Inferred:
 
 @infers("Concat")
 def concat(node: Node) -> Inferred:
-    shapes = [node.graph.shape(value) for value in node.operands]
+    """ONNX Runtime does not check the shape of an empty input. So a cache of no tokens may have
+    any batch size, and an input that may be empty proves nothing of the other axes."""
+    facts, shapes = node.graph.facts, [node.graph.shape(value) for value in node.operands]
     # Old exporters concatenate with an empty list of any rank.
     shapes = [shape for shape in shapes if shape != (0,)] or shapes
     axis = normal_axis(node.attributes["axis"], len(shapes[0]))
-    result = list(shapes[0])
-    for shape in shapes[1:]:
-        for i, (size, other) in enumerate(zip(result, shape, strict=True)):
-            if i == axis:
-                result[i] = size + other
-            else:
-                node.graph.facts.require_equal(size, other)
+    checked = shapes
+    if node.attributes.get("skips_empty"):
+        shapes = [shape for shape in shapes if 0 not in shape] or shapes
+        checked = [shape for shape in shapes if facts.at_least(shape[axis], 1)]
+    result: list[Size | None] = []
+    for index, sizes in enumerate(zip(*shapes, strict=True)):
+        if index == axis:
+            result.append(sum(sizes))
+            continue
+        for a, b in pairwise(shape[index] for shape in checked):
+            facts.require_equal(a, b)
+        for a, b in pairwise(sizes):
+            facts.hint(a, b)
+        candidates = [shape[index] for shape in checked[:1] or shapes]
+        result.append(candidates[0] if len(set(candidates)) == 1 else None)
     return Inferred(
         node[0].dtype,
         result,

@@ -24,7 +24,7 @@ class Symbol:
     arguments: tuple[Any, ...]
     natural: bool  # never negative
     depth: int = 0
-    label: str | None = None  # the name that the model gives to an input's axis
+    label: str | None = None  # for an input's axis: the name that the model gives it, or ""
 
     def __repr__(self) -> str:
         return self.label or f"{self.kind}{self.arguments if self.depth else self.age}"

@@ -43,6 +43,8 @@ def _opened(bounds: Shape, flags: Sequence[int], end: int) -> Shape:
 
 def _cut(facts: Facts, size: Size, start: Size, end: Size, step: int) -> Cut:
     if isinstance(size, int) and isinstance(start, int) and isinstance(end, int):
+        if step < 0 and (start < -size or end >= _FAR):
+            return Cut(None, None, step)  # Python, ONNX and its runtimes clamp these differently
         taken = range(size)[start:end:step]
         return Cut(taken.start, len(taken), step)
     first, last = _position(facts, size, start), _position(facts, size, end)

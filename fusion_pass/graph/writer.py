@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import reduce
 from typing import Any, Generic, Protocol, TypeVar
 
@@ -33,17 +33,13 @@ class Builds(Protocol[T]):
 class Writer(Generic[T]):
     """Writes each recipe and each size once in its graph."""
 
-    def __init__(
-        self, build: Builds[T], describe: Callable[[T, Recipe], None] = lambda *_: None
-    ) -> None:
-        """`describe` records the type and shape of a value that the format cannot infer."""
-        self.build, self._describe = build, describe
+    def __init__(self, build: Builds[T]) -> None:
+        self.build = build
         self.moved: dict[T, T] = {}
         self._written: dict[Recipe, T] = {}
         self._sizes: dict[Shape, T] = {}
 
     def bind(self, recipe: Recipe, value: T) -> None:
-        self._describe(value, recipe)
         self._written[recipe] = value
 
     def write(self, recipe: Recipe) -> T:

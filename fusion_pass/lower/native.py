@@ -14,7 +14,7 @@ from fusion_pass.graph.onnx_editor import Editor, raise_ir_version
 from fusion_pass.graph.onnx_view import standard_opset
 from fusion_pass.graph.view import BOOL, FLOAT32, INT64, Node
 from fusion_pass.lower.target import Lowered
-from fusion_pass.match.site import Site
+from fusion_pass.match.site import Masks, Site
 from fusion_pass.op.onnx import UNBOUNDED, VERSION, attributes, input_names
 from fusion_pass.op.onnx_body import function_for
 
@@ -37,7 +37,7 @@ class Native:
         # The import alone means nothing: ONNX Runtime saves one for every domain that it has seen.
         has_op = any(node.domain == DOMAIN for node in model.graph.all_nodes())
         self._is_newer = has_op and model.opset_imports.get(DOMAIN, VERSION) != VERSION
-        self.names_masks = self._opset >= 9  # the first with Where
+        self.masks = Masks.NAMED if self._opset >= 9 else Masks.OPAQUE  # 9 is the first with Where
 
     def obstacle(self, site: Site) -> str | None:
         attention, opset = site.attention, self._opset

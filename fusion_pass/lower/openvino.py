@@ -9,10 +9,10 @@ from functools import partial, reduce
 import numpy as np
 
 from fusion_pass.attention import Attention, Term
+from fusion_pass.graph.kinds import comes_from_state
 from fusion_pass.graph.ov_builder import Builder
 from fusion_pass.graph.ov_editor import Editor
 from fusion_pass.graph.ov_types import dimensions
-from fusion_pass.graph.recipe import Recipe
 from fusion_pass.graph.sizes import Size
 from fusion_pass.graph.view import FLOAT32
 from fusion_pass.lower.additive import LOWEST, cannot_be_added, lower_bound, wants_zeros
@@ -25,8 +25,19 @@ _OP = "ScaledDotProductAttention"
 _INSTEAD = "the target openvino-gpu can fuse it"
 
 
-def obstacle(attention: Attention[Recipe]) -> str | None:
+def reads_stored_cache(site: Site) -> bool:
+    operands = site.attention.key, site.attention.value
+    return any(comes_from_state(value) for x in operands for value in x.tensor.values())
+
+
+def obstacle(site: Site) -> str | None:
     """Why this target cannot take a site, if it cannot."""
+    attention = site.attention
+    if site.anchor.kind == _OP and reads_stored_cache(site):
+        return (
+            "it is the stock op already, over a stored cache, and OpenVINO GenAI needs its mask "
+            "spelled as it is to turn it into paged attention"
+        )
     if attention.softcap:
         return f"OpenVINO's stock op has no soft cap; {_INSTEAD}"
     if what := cannot_be_added(attention.terms):
@@ -39,6 +50,10 @@ def lower(editor: Editor, site: Site) -> None:
     writer, build = editor.writer(site.anchor), editor.builder(site.anchor)
     attention = _scaled_early(build, site.attention.map(writer.write))
     query, key, value = plain_operands(build, attention)
+    if reads_stored_cache(site):
+        # GenAI's paged attention would drop our mask. It does not match across a Convert, so
+        # it fails as it did on the source, and GenAI runs the model as it is.
+        key, value = (build("Convert", x, destination_type="f32") for x in (key, value))
     own_rows, keys, rows = _lengths(site)
     if attention.scales is not None:
         query = build("Mul", query, build.cast(attention.scales, FLOAT32))

@@ -9,14 +9,14 @@ from typing import Any
 
 import onnx_ir as ir
 
-from fusion_pass.graph.onnx_editor import Editor, state_sizes
+from fusion_pass.graph.onnx_editor import Editor
 from fusion_pass.graph.onnx_view import standard_opset
 from fusion_pass.graph.recipe import Recipe
 from fusion_pass.graph.view import HALVES, Node
 from fusion_pass.lower.additive import cannot_be_added
 from fusion_pass.lower.stock_call import StockCall
 from fusion_pass.lower.target import Lowered
-from fusion_pass.match.site import Site
+from fusion_pass.match.site import Masks, Site
 
 INSTEAD = "the target native can fuse it"
 
@@ -32,11 +32,12 @@ class StockNode:
 
 
 class StockTarget(ABC):
-    names_masks, runs_our_kernel = True, False
+    runs_our_kernel = False
     domain: str
 
     def __init__(self, model: ir.Model, *, unspecified_padding: bool) -> None:
         self._opset, self._unspecified_padding = standard_opset(model), unspecified_padding
+        self.masks = Masks.CHECKED if unspecified_padding else Masks.NAMED  # for the causal flag
         self._has_halves = False  # among the tensors of the sites so far
 
     @abstractmethod
@@ -74,9 +75,6 @@ class StockTarget(ABC):
         node = self.node(call)
         self._has_halves |= site.result.dtype in HALVES
         inputs = [None if x is None else writer.write(x) for x in node.inputs]
-        for value, operand in zip(inputs[:3], node.inputs, strict=False):
-            if value and operand:
-                state_sizes(value, operand)
         while inputs[-1] is None:
             inputs.pop()
         output = editor.builder(site.anchor.handle)(

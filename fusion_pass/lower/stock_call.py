@@ -42,6 +42,8 @@ class StockCall:
         self._output = self._split(Operand(site.result, attention.output))
         batch, heads, queries, width = _sizes(self._output)
         kv_heads = facts.stretched([_sizes(key)[1], _sizes(value)[1]])
+        if isinstance(heads, int) and not isinstance(kv_heads, int):  # the ops want a fixed number
+            key, value, kv_heads = self._repeated(key, heads), self._repeated(value, heads), heads
         keys, depth = _sizes(key)[2:]
         self._compaction = None
         if (
@@ -125,6 +127,15 @@ class StockCall:
             shape = (*shape[:2], heads, self._algebra.facts.quotient(shape[2], heads, exact=True))
         shape = self._algebra.facts.resolve_all(shape)
         return Operand(recipe.reshape(x.tensor, shape), Layout(x.layout.order))
+
+    def _repeated(self, x: Operand[Recipe], heads: int) -> Operand[Recipe]:
+        """With each head repeated, until there are this many."""
+        axis, shape = x.layout.order.index("h"), x.tensor.shape
+        before, own, after = shape[:axis], shape[axis], shape[axis + 1 :]
+        group = self._algebra.facts.quotient(heads, own, exact=True)
+        tensor = recipe.reshape(x.tensor, (*before, own, 1, *after))
+        tensor = recipe.expand(tensor, (*before, own, group, *after))
+        return replace(x, tensor=recipe.reshape(tensor, (*before, heads, *after)))
 
     def _filled(self, x: Operand[Recipe], sizes: tuple[Size, ...]) -> Operand[Recipe]:
         """The stock ops broadcast no axis of Q, K or V."""

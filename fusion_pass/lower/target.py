@@ -11,7 +11,7 @@ import onnx_ir as ir
 from fusion_pass.graph.onnx_editor import Editor
 from fusion_pass.graph.recipe import Recipe
 from fusion_pass.graph.view import Node
-from fusion_pass.match.site import Site
+from fusion_pass.match.site import Masks, Site
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Lowered:
 class OnnxTarget(Protocol):
     """It is made for one model."""
 
-    names_masks: bool  # it can take a mask in parts
+    masks: Masks
     runs_our_kernel: bool
 
     def obstacle(self, site: Site) -> str | None:

@@ -33,6 +33,7 @@ from fusion_pass.graph.view import (
 )
 from fusion_pass.match.axes import RESHAPES, Axes, Axis, Piece, arrange, is_plain, regroup, span
 from fusion_pass.match.linear import Linear, compare, edge, linear
+from fusion_pass.match.site import Masks
 from fusion_pass.match.stored_masks import stored_band, stored_range, without_repeats
 
 ROLES = "bhij"
@@ -62,10 +63,9 @@ reads = _RULES.add
 class MaskReader:
     """One for each graph, so that layers which share a mask share the work of reading it."""
 
-    def __init__(self, graph: Graph, *, widen: bool, explain: bool) -> None:
-        """With `widen`, 16-bit floats are computed in fp32, as for the sites of a 16-bit model.
-        Without `explain`, every tensor but a single number is a leaf."""
-        self._explains = explain
+    def __init__(self, graph: Graph, *, widen: bool, masks: Masks) -> None:
+        """With `widen`, 16-bit floats are computed in fp32, as for the sites of a 16-bit model."""
+        self._explains, self.checks_lengths = masks is not Masks.OPAQUE, masks is Masks.CHECKED
         self.graph, self.algebra, self._widen = graph, Algebra(graph.facts), widen
         self._known: dict[tuple[Value, Window], Recipe] = {}
         self._sources: dict[Recipe, tuple[Value, Window]] = {}

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from fusion_pass.graph.view import HALVES, DType, Graph, Value
 from fusion_pass.match.masks import MaskReader
-from fusion_pass.match.site import Site
+from fusion_pass.match.site import Masks, Site
 
 
 class Scope:
-    def __init__(self, graph: Graph, claimed: set[Value], *, name_masks: bool) -> None:
+    def __init__(self, graph: Graph, claimed: set[Value], masks: Masks) -> None:
         self.graph = graph
         self.claimed = claimed  # earlier sites' outputs, behind which nothing may be read
         self._readers = {
-            widen: MaskReader(graph, widen=widen, explain=name_masks) for widen in (False, True)
+            widen: MaskReader(graph, widen=widen, masks=masks) for widen in (False, True)
         }
 
     def reader(self, dtype: DType) -> MaskReader:

@@ -3,12 +3,21 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from enum import Enum, auto
 
 from fusion_pass.attention import Attention
 from fusion_pass.graph.recipe import Recipe
 from fusion_pass.graph.view import Node, Value
 
 MAX_CHAIN = 64  # nodes followed in a row, on any one side of a Softmax
+
+
+class Masks(Enum):
+    """How a target wants its masks."""
+
+    OPAQUE = auto()  # as the tensors that they are
+    NAMED = auto()  # in parts, such as a causal band and key padding
+    CHECKED = auto()  # likewise, and a run fails if a mask of one column would be stretched
 
 
 class Refusal(Exception):

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+from fusion_pass.errors import FusionPassError, our_bug
 from fusion_pass.graph.view import Graph, Unknown, Value
 from fusion_pass.match.scope import Scope
-from fusion_pass.match.site import Miss, Refusal, Site
+from fusion_pass.match.site import Masks, Miss, Refusal, Site
 from fusion_pass.match.softmax_site import match_softmax
 from fusion_pass.match.stock import STOCK_OPS, match_stock
 
@@ -14,9 +15,9 @@ Obstacle = Callable[[Site], str | None]  # why a target cannot take a site
 
 
 def find_sites(
-    graph: Graph, obstacle: Obstacle = lambda _: None, *, name_masks: bool = True
+    graph: Graph, obstacle: Obstacle = lambda _: None, masks: Masks = Masks.NAMED
 ) -> list[Site | Miss]:
-    """In the order of the graph. Without `name_masks`, every mask stays the tensor that it is."""
+    """In the order of the graph."""
     found: list[Site | Miss] = []
     scopes: dict[Graph, Scope] = {}
     claimed: set[Value] = set()
@@ -24,7 +25,7 @@ def find_sites(
         if node.op != "Softmax" and node.op not in STOCK_OPS:
             continue
         if node.graph not in scopes:
-            scopes[node.graph] = Scope(node.graph, claimed, name_masks=name_masks)
+            scopes[node.graph] = Scope(node.graph, claimed, masks)
         scope = scopes[node.graph]
         try:
             site = (match_softmax if node.op == "Softmax" else match_stock)(node, scope)
@@ -32,8 +33,10 @@ def find_sites(
                 raise Refusal(reason)
         except (Refusal, Unknown) as error:
             found.append(Miss(node, str(error) or "its shapes cannot be worked out"))
-        except (LookupError, TypeError, ValueError):
-            found.append(Miss(node, "the nodes round it are malformed, or their shapes disagree"))
+        except (FusionPassError, MemoryError):
+            raise
+        except Exception as error:
+            found.append(Miss(node, our_bug(error)))
         else:
             scope.claim(site)
             found.append(site)

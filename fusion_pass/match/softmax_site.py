@@ -110,7 +110,7 @@ def _match(core: _Core, roles: Roles, scope: Scope) -> tuple[tuple[int, ...], Si
         scale,
         scales,
         scores.softcap,
-        _terms(scores),
+        _terms(scores, k.sizes[2]),
         scores.sinks,
         scores.nan_guard,
     )
@@ -203,8 +203,8 @@ def _scale(scores: Scores, q: Access, k: Access, node: Node) -> tuple[float, Rec
     return scale, bare.scales
 
 
-def _terms(scores: Scores) -> tuple[Term[Recipe], ...]:
-    namer = TermNamer(scores.reader, scores.size("i"), scores.size("j"))
+def _terms(scores: Scores, keys: Size) -> tuple[Term[Recipe], ...]:
+    namer = TermNamer(scores.reader, scores.size("i"), scores.size("j"), keys)
     terms: list[Term[Recipe]] = []
     for change in scores.changes:
         if change.action is Action.ADD:

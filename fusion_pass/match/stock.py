@@ -22,6 +22,18 @@ _MULTI_HEAD, _PROJECTING = "com.microsoft.MultiHeadAttention", "com.microsoft.At
 _UNREAD = ("com.microsoft.GroupQueryAttention", "com.microsoft.QAttention")
 STOCK_OPS = frozenset({"Attention", _MULTI_HEAD, _PROJECTING, *_UNREAD})
 _ROLES = ("bhid", "bhjd", "bhje")
+_CONTRIBUTED = {"mask_filter_value", "num_heads", "scale", "unidirectional"}
+_UNDERSTOOD = {  # a later release may add an attribute that changes the result
+    "Attention": {
+        *("is_causal", "kv_num_heads", "left_window_size", "pads_mask", "q_num_heads"),
+        *("qk_matmul_output_mode", "right_window_size", "scale", "softcap", "softmax_precision"),
+    },
+    _MULTI_HEAD: _CONTRIBUTED,
+    _PROJECTING: {
+        *_CONTRIBUTED,
+        *("do_rotary", "past_present_share_buffer", "qkv_hidden_sizes", "rotary_embedding_dim"),
+    },
+}
 
 
 @dataclass(frozen=True)
@@ -34,6 +46,8 @@ class _Operands:
 def match_stock(node: Node, scope: Scope) -> Site:
     if node.op in _UNREAD:
         raise Refusal(f"it is a {node.op}, which also does work that the op does not")
+    if unknown := sorted(node.attributes.keys() - _UNDERSTOOD[node.op]):
+        raise Refusal(f'it has the attribute "{unknown[0]}", which this release does not know')
     if any(map(_is_used, node.outputs[3:])):
         raise Refusal(f'its score matrix is also the output "{node.outputs[3].name}"')
     graph, standard = scope.graph, node.op == "Attention"
@@ -54,7 +68,9 @@ def match_stock(node: Node, scope: Scope) -> Site:
         root = algebra("Sqrt", algebra.cast(recipe.size(depth), FLOAT32))
         scales = algebra("Reciprocal", root)
         scale, scales = (1.0, scales) if scales.scalar is None else (scales.detail, None)
-    softcap = max(node.attributes.get("softcap", 0.0), 0.0)
+    softcap = node.attributes.get("softcap", 0.0)
+    if softcap < 0:
+        raise Refusal("its soft cap is negative, which ONNX applies and ONNX Runtime ignores")
     if not math.isfinite(scale + softcap):
         raise Refusal("its scale or its cap is not finite")
     if standard:

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
 
 import numpy as np
 
 from fusion_pass.attention import Term
 from fusion_pass.graph import recipe
-from fusion_pass.graph.expressions import KEY, QUERY
+from fusion_pass.graph.elementwise import ELEMENTWISE
+from fusion_pass.graph.expressions import KEY, QUERY, TRUE, varies
 from fusion_pass.graph.recipe import Recipe
 from fusion_pass.graph.sizes import Shape, Size
-from fusion_pass.graph.view import BOOL, FLOAT32, INT64, Node, Value
+from fusion_pass.graph.view import BOOL, FLOAT32, HALVES, INT64, Node, Value
 from fusion_pass.match.axes import Piece
 from fusion_pass.match.masks import MaskReader
 from fusion_pass.match.site import Refusal
@@ -59,31 +61,63 @@ class StockMasks:
 def standard_terms(masks: StockMasks) -> list[Term[Recipe]]:
     node, algebra, namer = masks.node, masks.reader.algebra, masks.namer
     terms: list[Term[Recipe]] = []
+    offset, keep = recipe.size(masks.past), TRUE
     if given := node.optional(3):
-        mask = _padded(masks, given)
-        terms += namer.added(masks.hiding(mask) if mask.dtype == BOOL else mask)
-    offset, keep = recipe.size(masks.past), recipe.constant(True, BOOL)
+        mask, keep = _given_mask(masks, given)
+        if mask.dtype == BOOL:
+            mask, keep = masks.hiding(algebra("And", mask, keep)), TRUE
+        terms += namer.added(algebra.cast(mask, FLOAT32))
     if lengths := node.optional(6):
         length = masks.read(lengths, "b")
         offset = algebra("Sub", length, recipe.size(masks.sizes[QUERY]))
-        keep = algebra("Less", masks.position(KEY), length)
+        keep = algebra("And", keep, algebra("Less", masks.position(KEY), length))
     get = node.attributes.get
     right = 0 if get("is_causal") else get("right_window_size", -1)
     keep = algebra("And", masks.band(offset, get("left_window_size", -1), right), keep)
     return terms + namer.added(masks.hiding(keep))
 
 
-def _padded(masks: StockMasks, value: Value) -> Recipe:
-    """A mask that is shorter than the keys hides the rest, and does not broadcast over them."""
-    graph = masks.reader.graph
-    shape = graph.shape(value)
-    if not shape or graph.facts.named_alike(shape[-1], masks.sizes[KEY]):
-        return masks.read(value)
-    x = recipe.reshape(recipe.existing(graph, value), (1,) * (4 - len(shape)) + shape)
-    x = masks.reader.algebra.cast(x, BOOL if x.dtype == BOOL else FLOAT32)
-    hidden = recipe.constant(False, BOOL) if x.dtype == BOOL else _HIDDEN
-    rest = recipe.expand(hidden, (*x.shape[:3], masks.sizes[KEY] - shape[-1]))
-    return recipe.concat([x, rest], axis=KEY)
+def _given_mask(masks: StockMasks, value: Value) -> tuple[Recipe, Recipe]:
+    """The node's mask over all the keys, and whether it reaches each key.
+
+    At opset 23 a mask broadcasts. From 24 on, one that is shorter than the keys hides the rest.
+    """
+    shape, keys = masks.reader.graph.shape(value), masks.sizes[KEY]
+    if not shape or shape[-1] == keys:
+        return masks.read(value), TRUE
+    if masks.node.attributes["pads_mask"]:
+        own = replace(masks, sizes=(*masks.sizes[:KEY], shape[-1])).read(value)
+        reached = masks.reader.algebra("Less", masks.position(KEY), recipe.size(shape[-1]))
+        return _over_keys(masks, own, shape[-1]), reached
+    if shape[-1] == 1:
+        raise Refusal(
+            "its mask has one column, which opset 23 broadcasts over the keys, but runtimes "
+            "disagree: some hide the other keys, and some reject it"
+        )
+    return masks.read(value), TRUE
+
+
+def _over_keys(masks: StockMasks, x: Recipe, length: Size) -> Recipe:
+    """An expression over `length` keys, cut or extended to all of them with any values."""
+    facts, keys = masks.reader.graph.facts, masks.sizes[KEY]
+
+    @cache
+    def resized(part: Recipe) -> Recipe:
+        if not varies(part, KEY):
+            return part
+        rows = part.shape[:KEY]
+        # ONNX Runtime cannot pad bfloat16, so a tensor is widened first.
+        if part.op in ELEMENTWISE and part.inputs[0].dtype not in HALVES:
+            inputs = [resized(inner) for inner in part.inputs]
+            return recipe.make(part.op, inputs, part.detail, part.dtype, (*rows, keys))
+        if part.op == "Positions" and part.shape[KEY] == length:
+            return recipe.positions(KEY, keys)
+        shortfall = facts.maximum(keys - length, 0)
+        zeros = recipe.expand(recipe.constant(0, part.dtype), (*rows, shortfall))
+        whole = recipe.concat([recipe.expand(part, (*rows, length)), zeros], KEY)
+        return recipe.narrow(whole, KEY, 0, keys)
+
+    return resized(x)
 
 
 def contributed_terms(masks: StockMasks, given: Value | None) -> list[Term[Recipe]]:
@@ -118,10 +152,12 @@ def contributed_terms(masks: StockMasks, given: Value | None) -> list[Term[Recip
         fill = recipe.constant(node.attributes.get("mask_filter_value", -10000.0), FLOAT32)
         added = algebra("Where", keep, _ZERO, fill)
     if node.attributes.get("unidirectional"):
-        # A single query sees every key, even with no past to account for them.
         queries, keys = masks.sizes[2:]
-        lone = 0 if keys - masks.past == queries else reader.graph.facts.maximum(2 - queries, 0)
-        causal = masks.band(recipe.size(masks.past + lone * keys), -1, 0)
+        offset = recipe.size(masks.past)
+        if keys - masks.past != queries:  # the last query sees every key, however many there are
+            is_early = algebra("Less", masks.position(QUERY), recipe.size(queries - 1))
+            offset = algebra("Where", is_early, offset, recipe.size(keys))
+        causal = masks.band(offset, -1, 0)
         added = algebra("Where", causal, added, recipe.constant(np.finfo(FLOAT32).min, FLOAT32))
     bias = node.optional(5)
     return (masks.namer.added(masks.read(bias)) if bias else []) + masks.namer.added(added)

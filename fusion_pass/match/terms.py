@@ -64,9 +64,10 @@ def _is_large(term: Term[Recipe]) -> bool:
 
 
 class TermNamer:
-    def __init__(self, reader: MaskReader, queries: Size, keys: Size) -> None:
+    def __init__(self, reader: MaskReader, queries: Size, *keys: Size) -> None:
+        """`keys` are the lengths of the scores' rows and of K, which the op makes sure agree."""
         self._reader, self._algebra = reader, reader.algebra
-        self._queries, self._keys = queries, keys
+        self._queries, self._keys, self._key_counts = queries, keys[0], keys
 
     def added(self, x: Recipe) -> list[Term[Recipe]]:
         """The terms for scores + x."""
@@ -222,22 +223,27 @@ class TermNamer:
         keys = (*band.keys, slopes.key) if slopes else band.keys
         lengths = list(dict.fromkeys(key.shape[KEY] for key in keys))
         # The source may stretch a mask of one column over all the keys.
-        doubtful = [n for n in lengths if n != self._keys and not isinstance(n, int)]
-        if doubtful and len(lengths) == 1 and not slopes and not (band.first and band.last):
+        doubtful = [n for n in lengths if n not in self._key_counts and not isinstance(n, int)]
+        rows = self._queries
+        is_plain = len(lengths) == 1 and not slopes and not (band.first and band.last)
+        if doubtful and is_plain and not self._reader.checks_lengths:
             band = self._stretchable(band, lengths[0])
         else:
             for length in doubtful:
                 term = self._masked(term, recipe.same_length(length, self._keys))
+                rows = length if self._queries == self._keys else rows
         diagonal = slopes.diagonal if slopes else band.last or band.first
         if diagonal is None:
             return term
-        offset = diagonal - Linear(
-            ((recipe.positions(QUERY, self._queries), 1),) * (self._queries != 1)
-        )
-        lead = self._keys - self._queries
+        # A square mask whose columns are checked against square scores has their rows too.
+        if dict(diagonal.parts).get(recipe.positions(QUERY, rows)) != 1:
+            rows = self._queries
+        offset = diagonal - Linear(((recipe.positions(QUERY, rows), 1),) * (rows != 1))
+        leads = [(False, 0), *((True, keys - self._queries) for keys in self._key_counts)]
         if not offset.parts:
             # A fixed part of the offset goes into the bounds, but distances must not move.
-            for from_end, rest in ((False, offset.constant), (True, offset.constant - lead)):
+            for from_end, lead in leads:
+                rest = offset.constant - lead
                 if isinstance(rest, int) and (rest == 0 or not slopes):
                     term = replace(term, from_end=from_end)
                     diagonal, offset = diagonal.shifted(-rest), Linear()

@@ -171,7 +171,10 @@ class _Body:
 
     def _distance(self, scores: ir.Value, from_end: ir.Value, offset: ir.Value | None) -> ir.Value:
         build, shape = self._build, self._build("Shape", scores)
-        queries, keys = build.pick(shape, [2]), build.pick(shape, [3])
+        queries, keys, one = build.pick(shape, [2]), build.pick(shape, [3]), build.constant([1])
+        for x in list(self._inputs.values())[3:]:  # one query may be broadcast over their rows
+            rows = build.pick(build.join(one, one, build("Shape", x)), [-2])
+            queries = build("Where", build.cast(build("Sub", rows, one), BOOL), rows, queries)
         diagonal = build("Mul", build("Sub", keys, queries), from_end)
         diagonal = build("Add", build.with_axes("Unsqueeze", build.arange(queries), [1]), diagonal)
         if offset is not None:

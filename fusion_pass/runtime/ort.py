@@ -8,6 +8,7 @@ import os
 import re
 import sys
 import tempfile
+import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import redirect_stdout, suppress
 from functools import cache
@@ -18,6 +19,7 @@ import numpy as np
 import onnx
 
 from fusion_pass.errors import MissingRuntimeError, ModelError, OptionError, brief
+from fusion_pass.graph.files import uninterrupted
 from fusion_pass.graph.onnx_load import load
 from fusion_pass.graph.onnx_save import fits_one_file, save
 from fusion_pass.graph.sources import ModelSource, name_of
@@ -34,7 +36,8 @@ REINSTALL = 'run "pip uninstall onnxruntime onnxruntime-gpu", and then install'
 
 def onnxruntime() -> Any:
     try:
-        import onnxruntime
+        with uninterrupted():  # Ctrl-C would come out as an ImportError
+            import onnxruntime
     except ImportError as error:
         raise MissingRuntimeError(INSTALL_HINT) from error
     if not hasattr(onnxruntime, "InferenceSession"):  # one of its two packages was removed
@@ -57,11 +60,24 @@ def ort_session(
     Args:
         model: A path or an `onnx.ModelProto`, fused or not.
         providers: As for `InferenceSession`. The default is the CPU. Our kernels serve that
-            and `CUDAExecutionProvider`.
+            and `CUDAExecutionProvider`. If the first does not start, there is a RuntimeWarning.
         options: An `onnxruntime.SessionOptions` to register the library with.
     """
     options = options or onnxruntime().SessionOptions()
     register(options)
+    session = _open(model, options, providers)
+    asked = [x if isinstance(x, str) else x[0] for x in providers or ()]
+    if asked and asked[0] not in (in_use := session.get_providers()):
+        warnings.warn(
+            f"fusion-pass: {asked[0]} did not start, so the model runs on {in_use[0]}; "
+            "`fusion-pass doctor` shows what is missing",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    return session
+
+
+def _open(model: ModelSource, options: Any, providers: Sequence[Any] | None) -> Any:
     if isinstance(model, str | os.PathLike):
         try:
             return _session(os.fspath(model), options, providers)
@@ -84,6 +100,7 @@ class Runner:
         proto: onnx.ModelProto,
         *,
         optimize: bool = False,
+        share_buffers: bool = True,
         threads: int = 0,
         library: bool = True,
         cuda: Mapping[str, object] | None = None,
@@ -91,7 +108,7 @@ class Runner:
         runtime = onnxruntime()
         options = runtime.SessionOptions()
         options.log_severity_level = 4
-        options.intra_op_num_threads = threads
+        options.intra_op_num_threads, options.enable_mem_reuse = threads, share_buffers
         # Several sessions take turns, and an idle one's threads must leave the cores to the next.
         options.add_session_config_entry("session.force_spinning_stop", "1")
         if not optimize:

@@ -7,28 +7,12 @@ from dataclasses import dataclass, replace
 
 import onnx
 
-from fusion_pass.errors import MismatchError, ModelError
 from fusion_pass.graph.onnx_save import weight_bytes
 from fusion_pass.graph.view import Value
-from fusion_pass.op.onnx import with_precisions
+from fusion_pass.op.onnx import precisions, with_precisions
 from fusion_pass.runtime.ort import Runner
-from fusion_pass.verify import memory
 from fusion_pass.verify import onnx_variants as variants
-from fusion_pass.verify.subject import Run
-
-
-def require_optimisable(fused: onnx.ModelProto, source: onnx.ModelProto) -> None:
-    """The other checks leave ONNX Runtime's optimiser off, and it has faults of its own."""
-
-    def failure(proto: onnx.ModelProto) -> ModelError | None:
-        try:
-            Runner(proto, optimize=True, library=False)
-        except ModelError as error:
-            return error
-        return None
-
-    if memory.fits(weight_bytes(fused)) and (error := failure(fused)) and not failure(source):
-        raise MismatchError(f"with its optimisations on, and unlike the source, {error}")
+from fusion_pass.verify.subject import Run, Subject
 
 
 @dataclass(frozen=True)
@@ -36,6 +20,7 @@ class OnnxSubject:
     proto: onnx.ModelProto
     library: bool  # whether fused ops run on our kernel, or as their function body
     on_cuda: bool = False
+    optimize: bool = False
 
     def output_names(self) -> list[str]:
         return [value.name for value in self.proto.graph.output]
@@ -48,7 +33,21 @@ class OnnxSubject:
 
     def runner(self) -> Run:
         cuda = {"use_tf32": 0} if self.on_cuda else None
-        return Runner(variants.as_specified(self.proto), library=self.library, cuda=cuda)
+        proto = variants.as_specified(self.proto)
+        shares = self.optimize and not variants.has_converted_inputs(proto)
+        return Runner(
+            proto, optimize=self.optimize, share_buffers=shares, library=self.library, cuda=cuda
+        )
+
+    def checks_shapes(self) -> bool:
+        return True
+
+    def as_deployed(self) -> dict[str, Subject]:
+        words, optimised = "with ONNX Runtime's optimisations on", replace(self, optimize=True)
+        ways: dict[str, Subject] = {words: optimised}
+        if self.library and not self.on_cuda and precisions(self.proto):
+            ways[f"{words} and without our library"] = replace(optimised, library=False)
+        return ways
 
     def widened(self) -> OnnxSubject:
         return replace(self, proto=variants.widened(self.proto))

@@ -50,6 +50,18 @@ def has_halves(proto: onnx.ModelProto) -> bool:
     return any(element in _HALF_TYPES for element in types)
 
 
+def has_converted_inputs(proto: onnx.ModelProto) -> bool:
+    """Whether ONNX Runtime turns an input into a tensor of its own, by widening or quantising it.
+
+    It shares that tensor's buffer by the input's axis names, which no note of ours can correct.
+    """
+    quantised = {x.input[0] for x in proto.graph.node if x.op_type == "QuantizeLinear" and x.input}
+    return any(
+        value.name in quantised or value.type.tensor_type.elem_type in _HALF_TYPES
+        for value in proto.graph.input
+    )
+
+
 def exposing(proto: onnx.ModelProto, names: Iterable[str]) -> onnx.ModelProto:
     """With more of the main graph's tensors as outputs."""
     proto = copy(proto)

@@ -14,7 +14,7 @@ from fusion_pass.op.openvino import set_precisions
 from fusion_pass.ov_import import OvModel, Port, cause, ov
 from fusion_pass.runtime.ov_devices import exact_settings
 from fusion_pass.runtime.ov_runner import Runner
-from fusion_pass.verify.subject import NUDGE, Run
+from fusion_pass.verify.subject import NUDGE, Run, Subject
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,15 @@ class OpenVinoSubject:
         # The CPU plugin's own attention fusion is wrong for some layouts and lengths.
         config = exact_settings(device) | ({} if self.device else {"SNIPPETS_MODE": "DISABLE"})
         return Runner(self.model, self.inputs, self.outputs, device, config)
+
+    def checks_shapes(self) -> bool:
+        """The CPU plugin follows indices outside their tensor in these ops."""
+        kinds = (node.get_type_name() for node in all_nodes(self.model))
+        return not any(kind.startswith(("GatherE", "GatherND", "Scatter")) for kind in kinds)
+
+    def as_deployed(self) -> dict[str, Subject]:
+        """The plugins' own rewrites of a fused model are on in every run."""
+        return {}
 
     def widened(self) -> OpenVinoSubject:
         """At an inference precision of f32, the plugins widen all but the inputs and outputs."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -16,6 +16,8 @@ from fusion_pass.match.site import Site
 _PASSING = RESHAPES | {"Cast", "Concat", "Expand", "Slice", "Tile", "Transpose"}
 _TESTS = frozenset({"Equal", "Greater", "Less", "Sub"})
 _LONGEST = 4096  # the search for a length that the model accepts stops here
+
+Group = list[tuple[Value, int]]  # axes of the inputs that are given one size
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,8 @@ class Sampler:
     def __init__(self, graph: Graph, sites: Iterable[Site] = ()) -> None:
         self.inputs = [value for value in graph.inputs if not value.has_default]
         self._graph = graph
+        sites = list(sites)
+        self._keys = {n for site in sites for n in _key_counts(site) if n != 1}
         biases = (term.bias for site in sites for term in site.attention.terms)
         self._biases = {value for bias in biases if bias for value in bias.values()}
         self._tables = {value: _table_size(value) for value in self.inputs}
@@ -62,7 +66,31 @@ class Sampler:
         With `search`, later ones depart from the trial's batch and length.
         """
         facts, tried = facts or self._graph.facts, []
-        groups = self._groups(facts)
+        for by_name in (True, False):  # one name may stand for lengths that must differ
+            for guess in self._guesses(trial, facts, self._groups(facts, by_name), search):
+                if guess.known not in tried:
+                    tried.append(guess.known)
+                    yield guess
+
+    def uneven(self, sample: Sample) -> Iterator[Sample]:
+        """Copies of a sample, in each of which one axis differs from the others of its name."""
+        facts = sample.facts
+        for group in self._groups(facts, by_name=True):
+            sizes = dict.fromkeys(facts.resolve((x.shape or ())[axis]) for x, axis in group)
+            for size in sizes if len(sizes) > 1 else ():
+                usual = sample.size(size)
+                is_batch = usual == sample.trial.batch
+                for length in [1, usual + 1] if is_batch else [usual + 3, max(usual - 3, 2)]:
+                    found = replace(sample, known=sample.known | {symbols_in(size)[0]: length})
+                    pairs = ({found.size(a), found.size(b)} for a, b in facts.hints)
+                    fits = all(len(pair - {1}) < 2 for pair in pairs)  # or some node would fail
+                    # A fused model refuses to stretch a single key; see docs/matching.md.
+                    if fits and 1 not in map(found.size, self._keys):
+                        yield found
+
+    def _guesses(
+        self, trial: Trial, facts: Facts, groups: list[Group], search: bool
+    ) -> Iterator[Sample]:
         batches = [
             g
             for g in groups
@@ -82,36 +110,32 @@ class Sampler:
             }
             return Sample(trial, facts, known)
 
-        def guesses() -> Iterator[Sample]:
-            n, count = trial.length, len(lengths)
-            apart = [n + 2 * index for index in range(count)]
-            if search:
-                yield sample(trial.batch, apart, sum(apart) or n)
-            yield sample(trial.batch, [n] * count, 2 * n)
-            yield sample(trial.batch, [n] * count, n)
-            yield sample(trial.batch, [1] + [n] * count, n + 1)
-            if not search:
-                return
-            for size in (*range(n, _LONGEST), *range(n, 0, -1)):
-                found = sample(trial.batch, [size] * count, size)
-                if all(found.size(a) == found.size(b) for a, b in facts.hints):
-                    yield found
-                    break
-            for size in (n, 32, 64):
-                yield sample(1, [size] * count, size)
+        n, count = trial.length, len(lengths)
+        apart = [n + 2 * index for index in range(count)]
+        if search:
+            yield sample(trial.batch, apart, sum(apart) or n)
+        yield sample(trial.batch, [n] * count, 2 * n)
+        yield sample(trial.batch, [n] * count, n)
+        yield sample(trial.batch, [1] + [n] * count, n + 1)
+        if not search:
+            return
+        for size in (*range(n, _LONGEST), *range(n, 0, -1)):
+            found = sample(trial.batch, [size] * count, size)
+            if all(found.size(a) == found.size(b) for a, b in facts.hints):
+                yield found
+                break
+        for size in (n, 32, 64):
+            yield sample(1, [size] * count, size)
 
-        for guess in guesses():
-            if guess.known not in tried:
-                tried.append(guess.known)
-                yield guess
-
-    def _groups(self, facts: Facts) -> list[list[tuple[Value, int]]]:
-        """The inputs' free axes, with those of one name, or known to be equal, together."""
-        groups: dict[object, list[tuple[Value, int]]] = {}
+    def _groups(self, facts: Facts, by_name: bool) -> list[Group]:
+        """The inputs' free axes, with those known to be equal together, or named alike too."""
+        groups: dict[object, Group] = {}
         for value in self.inputs:
             for axis, size in enumerate(value.shape or ()):
                 if symbol := symbol_of(facts.resolve(size)):
-                    groups.setdefault(symbol.label or symbol, []).append((value, axis))
+                    groups.setdefault((by_name and symbol.label) or symbol, []).append(
+                        (value, axis)
+                    )
         return list(groups.values())
 
     def feed(self, sample: Sample, values: Iterable[Value]) -> dict[str, Array]:
@@ -146,6 +170,14 @@ class Sampler:
         if len(shape) == 1 and shape[0] == trial.batch and not reorders:
             return np.asarray(_padding((trial.batch, trial.length), trial.padding).sum(axis=1))
         return np.arange(shape[0]) if len(shape) == 1 else np.ones(shape)
+
+
+def _key_counts(site: Site) -> list[Size]:
+    """The lengths of K, of V, and of the masks that a run checks against them."""
+    attention = site.attention
+    counts = [x.tensor.shape[x.layout.order.index("s")] for x in (attention.key, attention.value)]
+    parts = (part for tensor in attention.extras for part in tensor.walk())
+    return counts + [part.shape[-1] for part in parts if part.op == "SameLength"]
 
 
 def _padding(shape: tuple[int, ...], side: str) -> Array:

@@ -24,6 +24,12 @@ class Subject(Protocol):
     def runner(self) -> Run:
         """With no lossy optimisation. This and the runs raise ModelError."""
 
+    def checks_shapes(self) -> bool:
+        """Whether a run on inputs that do not fit together is sure to fail, and not to crash."""
+
+    def as_deployed(self) -> dict[str, Subject]:
+        """The other ways in which users run it, each under the words for a message."""
+
     def widened(self) -> Subject:
         """The same graph, computed in float32."""
 

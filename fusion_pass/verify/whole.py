@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -15,10 +18,11 @@ from fusion_pass.report import Verification
 from fusion_pass.verify import memory
 from fusion_pass.verify.compare import difference, is_telling
 from fusion_pass.verify.feeds import nudged_inputs, widened_feed
-from fusion_pass.verify.samples import TRIALS, Sampler
+from fusion_pass.verify.samples import TRIALS, Sample, Sampler
 from fusion_pass.verify.subject import NUDGE, Run, Subject
 
 TOLERANCE = 1e-4  # a difference that needs no explaining, relative to an output's largest value
+_UNEVEN_TRIES = 12  # each costs a run of the source, if only up to a node that fails
 _ONE_ULP = {np.dtype(np.float32): 2**-23, FLOAT16: 2**-10, BFLOAT16: 2**-7}
 
 
@@ -48,23 +52,28 @@ class Baseline:
             raise Uncheckable(str(error)) from error
         for feed in given or ():
             self._add(run, feed)
-        if not given:
-            self._generate(run, sampler)
+        samples = [] if given else self._generate(run, sampler)
         self._summary = Verification(None, "given" if given else "generated", len(self.feeds))
+        if samples and source.checks_shapes():
+            self._add_uneven(run, sampler, samples[0])
+        # For each output, in the source's types and in float32: how far nudges have moved it.
+        self._moved: dict[bool, dict[str, float]] = defaultdict(lambda: defaultdict(float))
 
     def _add(self, run: Run, feed: Feed) -> None:
         self.tensors.append({**feed, **run(feed)})
         self.feeds.append(feed)
 
-    def _generate(self, run: Run, sampler: Sampler) -> None:
+    def _generate(self, run: Run, sampler: Sampler) -> list[Sample]:
+        """Adds a feed for each trial that the source accepts, and returns their sizes."""
         values = [value for node in self._view.nodes for value in node.outputs]
-        failure = None
+        failure, accepted = None, []
         for trial in TRIALS:
             for sample in sampler.samples(trial):
                 try:
                     if not memory.fits(memory.largest_tensor(values, sample)):
                         raise ModelError("its tensors are too large for this machine's memory")
                     self._add(run, sampler.feed(sample, sampler.inputs))
+                    accepted.append(sample)
                     break
                 except (ModelError, Unknown) as error:
                     failure = failure or error
@@ -72,6 +81,15 @@ class Baseline:
             raise Uncheckable(
                 f"no valid inputs could be made, so pass some with --inputs ({failure})"
             )
+        return accepted
+
+    def _add_uneven(self, run: Run, sampler: Sampler, usual: Sample) -> None:
+        """Adds feeds in which axes of one name differ in length, where the source accepts that."""
+        samples = list(sampler.uneven(usual))
+        for index in np.random.default_rng(0).permutation(len(samples))[:_UNEVEN_TRIES]:
+            with suppress(ModelError):
+                self._add(run, sampler.feed(samples[index], sampler.inputs))
+                self._summary.uneven_sets += 1
 
     def require_repeatable(self) -> None:
         if node := next(filter(draws_random_numbers, self._view.all_nodes()), None):
@@ -86,11 +104,43 @@ class Baseline:
             raise MismatchError(f"it fails where the source runs: {error}") from error
 
     def compare(self, fused: Subject, tensors: Sequence[Value], nudge: float) -> Verification:
-        """Each output is judged by itself, since one may amplify rounding and another not.
+        """Compares a model as it is written, and then in each way that users run it.
 
         `nudge` is the error that the source's `tensors` may have picked up, beyond one ulp.
         """
         self.require_repeatable()
+        summary = self._judge(fused, tensors, nudge)
+        for way, deployed in fused.as_deployed().items():
+            try:
+                self._judge(deployed, tensors, nudge)
+            except MismatchError as error:
+                if not self._is_the_optimisers(deployed, summary):
+                    raise MismatchError(f"{way}, {error}") from error
+        return summary
+
+    def _is_the_optimisers(self, deployed: Subject, summary: Verification) -> bool:
+        """Whether the runtime's optimiser breaks or moves the source about as much."""
+        try:
+            own = next(iter(self._source.as_deployed().values())).runner()
+        except ModelError:
+            return True
+        run = cache(deployed.runner)
+        for feed, tensors in zip(self.feeds, self.tensors, strict=True):
+            want = {name: tensors[name] for name in self._outputs}
+            try:
+                moved = difference(own(feed), want)
+            except ModelError:
+                continue
+            try:
+                error = difference(run()(feed), want)
+            except ModelError:
+                return False
+            if error > max(TOLERANCE, 4 * moved, 4 * (summary.error or 0)):
+                return False
+        return True
+
+    def _judge(self, fused: Subject, tensors: Sequence[Value], nudge: float) -> Verification:
+        """Each output is judged by itself, since one may amplify rounding and another not."""
         got = self.run(fused)
         if missing := [name for name in self._outputs if name not in got[0]]:
             raise MismatchError(f'it lacks the output "{missing[0]}"')
@@ -98,7 +148,7 @@ class Baseline:
         errors, wide = self._errors(got, self.tensors), False
         allowed, feeds, want = TOLERANCE, self.feeds, self.tensors
         blank = self._is_blank(want)
-        if (blank or max(errors.values()) > TOLERANCE) and (truth := self._float32_results()):
+        if (blank or max(errors.values()) > TOLERANCE) and (truth := self._float32_results):
             # A 16-bit source may itself be far from the truth, and we may be nearer.
             allowed, wide_errors = max(TOLERANCE, 8 * ulp), self._errors(got, truth)
             if wide := max(wide_errors.values()) < max(errors.values()) or blank:
@@ -109,31 +159,34 @@ class Baseline:
         doubtful = {name: error for name, error in errors.items() if error > allowed}
         if not doubtful:
             return summary
-        nudged = self._source.nudged(tensors)
-        run = (nudged.widened() if wide else nudged).runner()
-        sensitivity = self._explain(doubtful, run, feeds, want, tensors, max(ulp, nudge))
-        return replace(summary, sensitivity=sensitivity)
+        moved = self._moved[wide]
+        if any(error > 4 * moved[name] for name, error in doubtful.items()):
+            nudged = self._source.nudged(tensors)
+            run = (nudged.widened() if wide else nudged).runner()
+            self._explain(doubtful, moved, run, feeds, want, tensors, max(ulp, nudge))
+        return replace(summary, sensitivity=moved[max(doubtful, key=doubtful.__getitem__)])
 
     def _explain(
         self,
         doubtful: dict[str, float],
+        moved: dict[str, float],
         run: Run,
         feeds: Sequence[Feed],
         want: Sequence[Feed],
         tensors: Sequence[Value],
         least: float,
-    ) -> float:
-        """How far nudges move the worst of these outputs. Raises if that leaves one unexplained."""
-        moved, rng = dict.fromkeys(doubtful, 0.0), np.random.default_rng(0)
+    ) -> None:
+        """Records how far nudges move the outputs. Raises if that leaves an error unexplained."""
+        rng = np.random.default_rng(0)
         for size in _nudges(least):
             amount = {NUDGE: np.array(size, np.float32)}
             results = [run({**nudged_inputs(f, tensors, size, rng), **amount}) for f in feeds]
             for name, movement in self._errors(results, want).items():
-                if name in moved and np.isfinite(movement):
+                if np.isfinite(movement):
                     moved[name] = max(moved[name], movement)
             unexplained = [name for name, error in doubtful.items() if error > 4 * moved[name]]
             if not unexplained:
-                return moved[max(doubtful, key=doubtful.__getitem__)]
+                return
         name = unexplained[0]
         if not np.isfinite(doubtful[name]):
             raise MismatchError(f'the output "{name}" has another shape, or is not finite')
@@ -151,6 +204,7 @@ class Baseline:
             for name in self._outputs
         }
 
+    @cached_property
     def _float32_results(self) -> list[dict[str, Any]] | None:
         if not self._source.has_halves() or not memory.fits(2 * self._source.weight_bytes()):
             return None

@@ -1,6 +1,7 @@
 import errno
 import itertools
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -13,7 +14,7 @@ import fusion_pass
 from fusion_pass.graph import onnx_save
 from models.net import Net
 from tests.files import save_external, with_weights
-from tests.support import D, assert_close, op_counts, plain_attention, qkv, qkv_feed, run
+from tests.support import D, assert_close, command, op_counts, plain_attention, qkv, qkv_feed, run
 
 
 def listing(folder):
@@ -148,3 +149,54 @@ def test_over_2_gb_of_weights_are_copied_without_being_held(tmp_path):
         assert_close(run(target, feed), run(tmp_path / "model.onnx", feed))
     finally:
         target.with_name("fused.onnx.data").unlink(missing_ok=True)
+
+
+@pytest.mark.parametrize("keep", [shutil.move, shutil.copy])
+def test_weights_that_another_model_reads_are_not_replaced(tmp_path, keep):
+    folder = tmp_path / "out"
+    fusion_pass.fuse(save_external(tmp_path / "base.onnx")).save(folder / "fused.onnx")
+    keep(folder / "fused.onnx", folder / "v1.onnx")
+    tuned = onnx.load(tmp_path / "base.onnx")
+    tuned.graph.initializer[0].raw_data = bytes(len(tuned.graph.initializer[0].raw_data))
+    onnx.save(tuned, tmp_path / "tuned.onnx", save_as_external_data=True, location="tuned.data")
+    for _ in range(2):
+        fusion_pass.fuse(tmp_path / "tuned.onnx", verify=False).save(folder / "fused.onnx")
+    assert listing(folder) == ["fused.onnx", "fused.onnx.1.data", "fused.onnx.data", "v1.onnx"]
+    assert_whole(folder / "v1.onnx")
+    assert not run(folder / "fused.onnx", qkv_feed())[0].any()
+
+
+def test_a_file_that_the_older_model_does_not_read_is_not_replaced(tmp_path):
+    onnx.save(plain_attention(), tmp_path / "fused.onnx")
+    (tmp_path / "fused.onnx.data").write_text("mine")
+    fusion_pass.fuse(save_external(tmp_path / "in" / "model.onnx")).save(tmp_path / "fused.onnx")
+    assert (tmp_path / "fused.onnx.data").read_text() == "mine"
+    assert_whole(tmp_path / "fused.onnx")
+
+
+def test_a_bin_file_of_no_openvino_model_is_not_replaced(tmp_path):
+    (tmp_path / "model.bin").write_text("mine")
+    with pytest.raises(fusion_pass.SaveError, match="belongs to no OpenVINO model"):
+        fusion_pass.fuse(with_weights(), "openvino", verify=False).save(tmp_path / "model.xml")
+    assert listing(tmp_path) == ["model.bin"] and (tmp_path / "model.bin").read_text() == "mine"
+
+
+@pytest.mark.parametrize("target", ["native", "openvino"])
+def test_paths_need_not_be_utf_8(tmp_path, target):
+    odd = os.fsdecode(b"caf\xe9 100%25")
+    source = save_external(tmp_path / "plain" / "model.onnx").parent.rename(tmp_path / odd)
+    output = tmp_path / f"{odd}2" / f"{odd}{'.onnx' if target == 'native' else '.xml'}"
+    done = command("fuse", source / "model.onnx", "-o", output, "--target", target)
+    assert done.exit_code == 0 and "outputs agree" in done.stdout
+    assert command("verify", source / "model.onnx", output).exit_code == 0
+    assert command("fuse", output, "-o", output, "--report", output.with_name("r")).exit_code == 0
+    assert command("bundle", output, "-o", source / odd, "--target", target).exit_code == 0
+    if target == "native":
+        got = fusion_pass.ort_session(output).run(None, qkv_feed())
+        assert_close(got, run(with_weights(), qkv_feed()))
+
+
+def test_the_name_of_the_ort_format_is_refused(tmp_path):
+    with pytest.raises(fusion_pass.SaveError, match=r"\.ort format"):
+        fusion_pass.fuse(plain_attention()).save(tmp_path / "model.ort")
+    assert not listing(tmp_path)

@@ -37,11 +37,17 @@ def test_axes_that_broadcast_are_not_thereby_equal():
     assert evaluate(both, {symbol_of(a): 1, symbol_of(b): 5}, 0) == 5
 
 
-def test_axes_of_one_name_are_equal_only_once_they_broadcast():
+def test_axes_of_one_name_are_not_thereby_equal():
     facts, a, b = axes("length", "length")
-    assert facts.resolve(a) != facts.resolve(b)
     facts.broadcast(a, b)
-    assert facts.resolve(a) == facts.resolve(b)
+    assert facts.resolve(a) != facts.resolve(b)
+
+
+def test_a_reshape_that_keeps_a_size_shows_that_it_was_not_stretched():
+    facts, a, b = axes("a", "b")
+    both = facts.broadcast(a, b)
+    facts.broadcast(facts.quotient(4 * both, a, exact=True), 4)
+    assert facts.resolve(both) == facts.resolve(a)
 
 
 def test_a_total_is_solved_for_its_parts():

@@ -5,9 +5,10 @@ import pytest
 from hypothesis import given, settings
 from onnx import helper, numpy_helper
 
+from fusion_pass import reference
 from fusion_pass.attention import Attention, Layout, Operand, Term
 from tests.kernels.cases import random_attention, seeds
-from tests.kernels.harness import forced, op_model, open_session
+from tests.kernels.harness import BF16, error_bound, forced, op_model, open_session
 from tests.support import normal
 
 
@@ -111,9 +112,8 @@ def test_a_bad_override_is_named(isa, threads, name):
 @given(seeds)
 def test_any_shape_is_either_rejected_or_computed(seed):
     rng, attention = np.random.default_rng(seed), random_attention(seed)
-    model, feed = op_model(attention)
-    if feed["query"].dtype.kind != "f" or feed["query"].dtype.name == "bfloat16":
-        return
+    # A plain run takes no bfloat16, and the shapes are checked alike for every type.
+    model, feed = op_model(attention.map(lambda x: x.astype(np.float16) if x.dtype == BF16 else x))
     name = rng.choice(list(feed))
     shape = list(feed[name].shape) or [1]
     shape[rng.integers(len(shape))] = rng.choice([0, 1, 2, 3, 12])
@@ -123,4 +123,8 @@ def test_any_shape_is_either_rejected_or_computed(seed):
     except Exception as error:
         assert "fusion_pass::SDPA: " in str(error)
     else:
+        tensors = iter(feed.values())
+        spoilt = attention.map(lambda _: next(tensors))
         assert not np.isnan(output).any()
+        if output.size:
+            np.testing.assert_allclose(output, reference.attend(spoilt), 0, error_bound(spoilt))

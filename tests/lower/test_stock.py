@@ -15,6 +15,7 @@ from models.spellings import spell
 from tests.support import (
     accepted_feed,
     assert_close,
+    finite_results,
     nodes,
     normal,
     op_counts,
@@ -22,6 +23,7 @@ from tests.support import (
     qkv,
     qkv_feed,
     run,
+    session,
 )
 
 OPS = {"onnx": "Attention", "ort": "MultiHeadAttention"}
@@ -52,11 +54,17 @@ def the_op(result):
     return node, {a.name: onnx.helper.get_attribute_value(a) for a in node.attribute}
 
 
+def of_one_length(net, kv_heads):
+    """Q, K and V whose lengths the graph proves equal, as it does in self-attention."""
+    q, k, v = qkv(net, kv_heads=kv_heads)
+    shape = net.shape(net.size(q, 0), kv_heads, net.size(q, 2), 8)
+    return q, net.Reshape(k, shape), net.Reshape(v, shape)
+
+
 def decoder(fills=(MIN,), dtype=np.float32, kv_heads=2, guard=False, scores=lambda net, s: s):
     """Causal and padded. With two fills, the first is for the future and the second for padding."""
     net = Net(dtype=dtype)
-    q = net.input("q", ["batch", 4, "length", 8])
-    k, v = (net.input(name, ["batch", kv_heads, "length", 8]) for name in "kv")
+    q, k, v = of_one_length(net, kv_heads)
     real = net.unsqueeze(net.input("real", ["batch", "length"], bool), 1, 2)
     past = net.LessOrEqual(net.arange(q, 2), net.unsqueeze(net.arange(q, 2), 1))
     keeps = [past, real] if len(fills) == 2 else [net.And(past, real)]
@@ -157,16 +165,10 @@ def test_our_own_op_is_not_passed_off_as_a_stock_one(target):
         fusion_pass.fuse(fusion_pass.fuse(plain_attention()).model, target)
 
 
-def test_a_model_that_only_the_runtimes_optimiser_rejects_is_a_mismatch(monkeypatch):
-    monkeypatch.setattr("fusion_pass.lower.stock.state_sizes", lambda *_: None)
-    with pytest.raises(fusion_pass.MismatchError, match="optimisations on"):
-        fusion_pass.fuse(exported.load("mpt.torchscript.eager.tf4"), "onnx")
-
-
 @each_target
 def test_a_plain_causal_mask_becomes_the_flag(target):
     net = Net()
-    q, k, v = (net.input(name, ["batch", 4, "length", 8]) for name in "qkv")
+    q, k, v = of_one_length(net, 4)
     ahead = net.Greater(net.distance(q, q), 0)
     model = net.model(net.attention(q, k, v, lambda s: net.Where(ahead, MIN, s)))
     feeds = (qkv_feed(queries=n, keys=n) for n in (1, 6))
@@ -277,9 +279,9 @@ def test_random_spellings_keep_their_outputs(target, seed):
     if case.is_attention and not site.fused:
         assert any(cause in site.reason for cause in INEXPRESSIBLE)
     assert op_counts(result.model)["Softmax"] == (not site.fused)
-    for feed in case.feeds:
-        got = run(result.model, feed, library=False, optimize=site.fused)
-        assert_close(got, run(case.model, feed), tolerance=2e-3)
+    fused = session(result.model, library=False, optimize=site.fused)
+    for feed, want in finite_results(case.model, case.feeds):
+        assert_close(fused.run(None, feed), want, tolerance=2e-3)
 
 
 @each_target

@@ -80,7 +80,8 @@ def test_a_fully_masked_row_comes_out_as_in_the_source(fill, second_fill, guard,
 
     model = net.model(net.attention(*qkv(net), scores, net.nan_guard if guard else lambda p: p))
     feed = qkv_feed() | {"mask": np.zeros((B, SK), np.int64)}
-    fused = assert_fuses(model, feed, tolerance=2e-3).model
+    half_hidden = feed | {"mask": np.arange(B * SK).reshape(B, SK) // SK}
+    fused = assert_fuses(model, half_hidden, tolerance=2e-3).model
     for library in (True, False):
         (got,) = run(fused, feed, library=library)
         np.testing.assert_allclose(got, np.broadcast_to(expected(feed), got.shape), atol=1e-2)

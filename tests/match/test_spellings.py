@@ -1,8 +1,10 @@
+import itertools
+
 import pytest
 
 import fusion_pass
 from models.spellings import spell
-from tests.support import assert_close, op_counts, run
+from tests.support import assert_close, finite_results, op_counts, session
 
 
 @pytest.mark.parametrize("seed", range(600))
@@ -13,8 +15,7 @@ def test_outputs_never_change_and_true_attention_is_fused(seed):
         assert [site.reason for site in result.report.sites] == [None]
     if result.report.fused:
         assert op_counts(result.model)["Softmax"] == 0
-    for feed in case.feeds:
-        want = run(case.model, feed)
+    sessions = [session(result.model, library=library) for library in (True, False)]
+    for (feed, want), own in itertools.product(finite_results(case.model, case.feeds), sessions):
         # Adding -10000 leaves a score only three decimals, whose last may round either way.
-        assert_close(run(result.model, feed), want, tolerance=2e-3)
-        assert_close(run(result.model, feed, library=False), want, tolerance=2e-3)
+        assert_close(own.run(None, feed), want, tolerance=2e-3)

@@ -43,6 +43,9 @@ def stock(*extras, causal=False, inputs=None):
     return ov.Model([node], [x for x in (*inputs, *extras) if isinstance(x, ov.op.Parameter)])
 
 
+UNCOMPILABLE = ()  # the plugin rejects these unfused too, so only their sites are checked
+
+
 @pytest.mark.parametrize("name", exported.names())
 def test_real_exports_are_fused_and_checked_as_ir(name):
     """The targets take turns. ONNX Runtime on the export itself is the judge."""
@@ -57,11 +60,13 @@ def test_real_exports_are_fused_and_checked_as_ir(name):
     fused = [site for site in result.report.sites if site.fused]
     assert len(fused) == len(reasons) >= 2, str(result.report)
     assert all(site.checked_on for site in fused)
-    verification = result.report.verification
-    assert verification.error is not None or "OpenVINO cannot compile it" in verification.unchecked
     assert name.startswith(RELATIVE_BIAS) or "dense" not in " ".join(s.description for s in fused)
-    if verification.error is None:
+    if name in UNCOMPILABLE:
+        with pytest.raises(RuntimeError):
+            ov.Core().compile_model(ov_nets.converted(name), "CPU")
+        assert "OpenVINO cannot compile it" in result.report.verification.unchecked
         return
+    assert result.report.verification.error is not None
     feed = accepted_feed(source, Trial(3, 19, "left"))
     tolerance = 2e-2 if "fp16" in name else 1e-4
     got = compiled(result.model)(feed).to_tuple()

@@ -181,7 +181,7 @@ def test_given_inputs_are_used_in_each_of_their_forms(tmp_path):
         (tmp_path / "one.npz", 1),
         (str(tmp_path / "two.npz"), 2),
     ):
-        verification = assert_fuses(plain_attention(), inputs=inputs).report.verification
+        verification = assert_fuses(plain_attention(), feeds[0], inputs=inputs).report.verification
         assert (verification.inputs, verification.input_sets) == ("given", count)
 
 

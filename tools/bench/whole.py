@@ -25,6 +25,8 @@ from tools.bench.turns import burst
 
 ENTRANTS = ("Original", "Fused", "ORT optimiser", "OpenVINO")
 _LEAST_SECONDS = 4  # on each row with each set of sessions, since short runs are the noisiest
+_TOLERANCE = 1e-3  # of the largest output
+_QUANTISED_MARGIN = 1.1  # how much farther from the float model than the original an entrant may be
 _rng = np.random.default_rng(0)
 
 
@@ -34,7 +36,7 @@ class Subject:
     path: Callable[[], Path]
     optimiser: tuple[str, int, int]  # the model type, heads and width that ORT's optimiser asks for
     feeds: dict[str, Feed]
-    tolerance: float = 1e-3
+    unquantised: Callable[[], Path] | None = None  # the float model that it was quantised from
 
 
 def sentences(batch: int, length: int) -> Feed:
@@ -66,7 +68,7 @@ def subjects() -> list[Subject]:
     int8 = partial(published.minilm, "onnx/model_quantized.onnx")
     return [
         Subject("MiniLM", published.minilm, ("bert", 12, 384), text),
-        Subject("MiniLM int8", int8, ("bert", 12, 384), text, tolerance=0.5),
+        Subject("MiniLM int8", int8, ("bert", 12, 384), text, unquantised=published.minilm),
         Subject(
             "ViT-base",
             lambda: published.export("vit-base-patch16-224") / "model.onnx",
@@ -115,6 +117,11 @@ def _runner(entrant: str, path: Path, threads: int) -> Callable[[Feed], np.ndarr
     return lambda feed: session.run(None, feed)[0]
 
 
+def _distance(got: np.ndarray, want: np.ndarray) -> float:
+    """As a root mean square, since quantisation's largest error is mostly chance."""
+    return float(np.linalg.norm(got - want) / np.linalg.norm(want))
+
+
 def _time(
     subject: Subject, files: dict[str, Path], threads: int, rounds: int
 ) -> tuple[dict[tuple[str, str], list[float]], dict[tuple[str, str], bool]]:
@@ -124,14 +131,17 @@ def _time(
     opened once for each entrant, which then goes first.
     """
     times: dict[tuple[str, str], list[float]] = defaultdict(list)
-    right = {}
+    right, measure = {}, _distance if subject.unquantised else difference
     for first in range(len(ENTRANTS)):
         order = ENTRANTS[first:] + ENTRANTS[:first]
         runners = {name: _runner(name, files[name], threads) for name in order}
         for label, feed in subject.feeds.items():
-            want = runners["Original"](feed)
+            want, allowed = runners["Original"](feed), _TOLERANCE
+            if subject.unquantised:
+                truth = _runner("Original", subject.unquantised(), threads)(feed)
+                want, allowed = truth, _QUANTISED_MARGIN * _distance(want, truth)
             for name, run in runners.items():
-                right[label, name] = difference(run(feed), want) <= subject.tolerance
+                right[label, name] = measure(run(feed), want) <= allowed
             start, done = time.monotonic(), 0
             while done < rounds or time.monotonic() - start < _LEAST_SECONDS:
                 done += len(ENTRANTS)

@@ -9,7 +9,7 @@
 
 namespace fusion_pass::ort {
 
-constexpr std::uint32_t kApiVersion = 18;
+constexpr std::uint32_t kApiVersion = 23;  // of ONNX Runtime 1.23, the oldest that is tested
 
 struct Allocator;
 struct Context;
