@@ -19,22 +19,21 @@ from fusion_pass.errors import (
 
 TYPE_CHECKING = False  # as typing's, which is slow to import
 if TYPE_CHECKING:
-    from fusion_pass.api import Result, fuse
+    from fusion_pass.api import Result, compile_openvino, fuse
+    from fusion_pass.formats.onnx.sessions import ort_session
     from fusion_pass.ir_pass import FuseAttentionPass
+    from fusion_pass.kernels.library import library_path
     from fusion_pass.report import Report
-    from fusion_pass.runtime.library import library_path
-    from fusion_pass.runtime.openvino import compile_openvino
-    from fusion_pass.runtime.ort import ort_session
 
 # These are imported on first use, so that the command is ready for Ctrl-C before NumPy loads.
 _HOMES = {
     "FuseAttentionPass": "ir_pass",
     "Report": "report",
     "Result": "api",
-    "compile_openvino": "runtime.openvino",
+    "compile_openvino": "api",
     "fuse": "api",
-    "library_path": "runtime.library",
-    "ort_session": "runtime.ort",
+    "library_path": "kernels.library",
+    "ort_session": "formats.onnx.sessions",
 }
 
 __all__ = [
@@ -55,7 +54,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    if name in _HOMES.values():
+    if name in ("api", "ir_pass", "report"):
         return import_module(f"{__name__}.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,4 +1,4 @@
-"""`fuse`, and the result that it returns."""
+"""`fuse` and its result, and `compile_openvino`, which imports OpenVINO only when called."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from fusion_pass import pipeline
-from fusion_pass.errors import SaveError
-from fusion_pass.formats.outputs import output_for
-from fusion_pass.graph.sources import ModelSource
+from fusion_pass.errors import ModelError, SaveError
+from fusion_pass.formats.choice import output_for
+from fusion_pass.formats.sources import ModelSource, name_of
 from fusion_pass.report import Report
 from fusion_pass.verify.given import Inputs
 
@@ -79,3 +79,25 @@ def fuse(
         target, softmax_precision, inputs, verify, tolerance, device, unspecified_padding
     )
     return Result(*pipeline.run(model, options), model)
+
+
+def compile_openvino(
+    model: ModelSource, device: str = "CPU", config: Mapping[Any, Any] | None = None
+) -> Any:
+    """A plain `openvino.CompiledModel` for the output of any target, or for an unfused model.
+
+    On a GPU, our op runs on our OpenCL kernel. On any other device it runs as ordinary ops.
+
+    Args:
+        model: The path of an IR or ONNX file, an `openvino.Model` or an `onnx.ModelProto`.
+        device: As for `Core.compile_model`.
+        config: Likewise. With our kernel on a GPU, CACHE_DIR is ignored with a warning.
+    """
+    from fusion_pass.formats.openvino.compile import compile_owned
+    from fusion_pass.formats.openvino.read import read
+
+    own, _ = read(model)
+    try:
+        return compile_owned(own, device, {} if config is None else config)
+    except ModelError as error:
+        raise ModelError(f"{name_of(model)}: {error}") from error

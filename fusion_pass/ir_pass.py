@@ -8,8 +8,8 @@ import onnx_ir as ir
 
 from fusion_pass import pipeline
 from fusion_pass.errors import OptionError
-from fusion_pass.formats import ONNX_TARGETS
-from fusion_pass.graph.onnx_proto import external_tensors, inline
+from fusion_pass.formats.choice import ONNX_TARGETS
+from fusion_pass.formats.onnx.proto import external_tensors, inline
 from fusion_pass.report import Report
 from fusion_pass.verify.given import Inputs
 

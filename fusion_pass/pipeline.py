@@ -7,16 +7,16 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
-from fusion_pass import precision
-from fusion_pass.attention import Precision
-from fusion_pass.describe import describe
 from fusion_pass.errors import MissingRuntimeError, OptionError
-from fusion_pass.formats import TARGETS, open_draft
+from fusion_pass.formats.choice import TARGETS, open_draft
 from fusion_pass.formats.draft import Draft, SiteFailure
-from fusion_pass.graph.sources import ModelSource, name_of
+from fusion_pass.formats.sources import ModelSource, name_of
 from fusion_pass.graph.view import Graph
+from fusion_pass.match.describe import describe
 from fusion_pass.match.site import Miss, Site
 from fusion_pass.match.sites import find_sites
+from fusion_pass.op import precision
+from fusion_pass.op.attention import Precision
 from fusion_pass.progress import Progress, silent
 from fusion_pass.report import Report, SiteReport
 from fusion_pass.verify.given import Inputs, read_inputs

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from fusion_pass.ov_import import OvModel, OvNode, ov
+from fusion_pass.formats.openvino.package import OvModel, OvNode, ov
 
 ops = ov.opset13
 HEADS, SIZE, WORDS, WINDOW = 4, 16, 50, 5

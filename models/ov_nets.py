@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from fusion_pass.ov_import import OvModel, OvNode, ov
+from fusion_pass.formats.openvino.package import OvModel, OvNode, ov
 from models import exported
 
 ops = ov.opset13

@@ -27,7 +27,7 @@ def pytest_runtest_setup(item):
     needs_f16 = item.get_closest_marker("gpu_f16")
     if not (needs_f16 or item.get_closest_marker("gpu")):
         return
-    from fusion_pass.runtime.ov_read import core
+    from fusion_pass.formats.openvino.read import core
 
     required = os.environ.get("FUSION_PASS_REQUIRE_GPU")
     if not any(name.startswith("GPU") for name in core().available_devices):

@@ -14,10 +14,10 @@ from typer.testing import CliRunner
 import fusion_pass
 from fusion_pass import ModelError
 from fusion_pass.cli import app
-from fusion_pass.graph.onnx_proto import graphs
+from fusion_pass.formats.onnx.proto import graphs
+from fusion_pass.formats.onnx.sessions import Runner
+from fusion_pass.formats.onnx.verify.variants import exposing
 from fusion_pass.pipeline import analyse
-from fusion_pass.runtime.ort import Runner
-from fusion_pass.verify.onnx_variants import exposing
 from fusion_pass.verify.samples import Sampler
 from models.net import Net
 

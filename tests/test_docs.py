@@ -9,8 +9,8 @@ import pytest
 from typer.testing import CliRunner
 
 from fusion_pass.cli import app
-from fusion_pass.ov_import import ov
-from fusion_pass.precision import BOUNDS
+from fusion_pass.formats.openvino.package import ov
+from fusion_pass.op.precision import BOUNDS
 from models import exported, ov_nets
 
 ROOT = Path(__file__).parents[1]

@@ -11,8 +11,8 @@ from fusion_pass.bundle import cuda, ort
 from fusion_pass.bundle.folder import staging, write_manifest
 from fusion_pass.bundle.sample import write_sample
 from fusion_pass.errors import OptionError
-from fusion_pass.formats import ONNX_TARGETS
-from fusion_pass.graph.sources import is_openvino
+from fusion_pass.formats.choice import ONNX_TARGETS
+from fusion_pass.formats.sources import is_openvino
 from fusion_pass.progress import Progress
 from fusion_pass.report import Report
 

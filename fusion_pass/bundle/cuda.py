@@ -16,18 +16,18 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from fusion_pass.attention import Attention, Operand
 from fusion_pass.errors import OptionError
+from fusion_pass.formats.onnx.convert import to_ir
+from fusion_pass.formats.onnx.op import described
+from fusion_pass.formats.onnx.view import read_view
 from fusion_pass.graph.names import NATIVE_OP
-from fusion_pass.graph.onnx_convert import to_ir
-from fusion_pass.graph.onnx_view import read_view
-from fusion_pass.graph.sizes import Size, divide
+from fusion_pass.graph.shapes.sizes import Size, divide
 from fusion_pass.graph.view import Array, DType, Node, Unknown, Value
-from fusion_pass.op.onnx import described
+from fusion_pass.kernels.cuda.driver import nvrtc_release
+from fusion_pass.kernels.cuda.offline import SHARED_MEMORY, compile_into, variants
+from fusion_pass.op.attention import Attention, Operand
 from fusion_pass.progress import Progress
 from fusion_pass.report import Report
-from fusion_pass.runtime.cuda import nvrtc_release
-from fusion_pass.runtime.cuda_offline import SHARED_MEMORY, compile_into, variants
 
 FOLDER = "cuda-kernels"  # kernels/cuda/cache.cpp looks for it beside the library
 _LENGTHS = (1, 2, 4096)  # one of each kind that the kernel tells apart

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from fusion_pass.errors import SaveError, brief
-from fusion_pass.graph.files import uninterrupted, unused_name
+from fusion_pass.formats.files import uninterrupted, unused_name
 from fusion_pass.releases import own_release
 
 FORMAT = 1

@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from fusion_pass.bundle.folder import copy_program
-from fusion_pass.graph.ov_save import save
-from fusion_pass.graph.ov_walk import interface_names
-from fusion_pass.op.openvino import VERSION, fused_ops
-from fusion_pass.ov_import import OvModel, release
-from fusion_pass.runtime.opencl.device import COMMON
-from fusion_pass.runtime.ov_compile import decompress
-from fusion_pass.runtime.ov_devices import device_limits, has_halves, is_gpu
-from fusion_pass.runtime.ov_kernel import Variant, kernels_in
+from fusion_pass.formats.openvino.compile import decompress
+from fusion_pass.formats.openvino.devices import device_limits, has_halves, is_gpu
+from fusion_pass.formats.openvino.gpu.device import COMMON
+from fusion_pass.formats.openvino.gpu.layer import Variant, kernels_in
+from fusion_pass.formats.openvino.op import VERSION, fused_ops
+from fusion_pass.formats.openvino.package import OvModel, release
+from fusion_pass.formats.openvino.save import save
+from fusion_pass.formats.openvino.walk import interface_names
 
 MODEL = "model.xml"
 

@@ -5,16 +5,17 @@ from __future__ import annotations
 import platform
 import shutil
 from pathlib import Path
-from typing import Any
-
-import onnx
+from typing import TYPE_CHECKING, Any
 
 from fusion_pass.bundle.folder import copy_program
-from fusion_pass.graph.onnx_save import save
-from fusion_pass.lower.onnx import oldest_runtime
-from fusion_pass.op.onnx import VERSION, precisions
-from fusion_pass.runtime.library import library_path
-from fusion_pass.runtime.ort import OLDEST_RELEASE, installed_release
+from fusion_pass.formats.onnx.op import VERSION, precisions
+from fusion_pass.formats.onnx.save import save
+from fusion_pass.formats.onnx.sessions import OLDEST_RELEASE, installed_release
+from fusion_pass.formats.onnx.targets.standard import oldest_runtime
+from fusion_pass.kernels.library import library_path
+
+if TYPE_CHECKING:
+    import onnx
 
 MODEL, LIBRARY = "model.onnx", "libfusion_pass.so"
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from fusion_pass.errors import MissingRuntimeError, ModelError
 from fusion_pass.formats.pair import open_pair
-from fusion_pass.graph.sources import ModelSource
+from fusion_pass.formats.sources import ModelSource
 from fusion_pass.report import Report
 from fusion_pass.verify.given import Inputs, read_inputs
 from fusion_pass.verify.samples import Sampler

@@ -11,6 +11,8 @@ from typer import Option
 from fusion_pass import pipeline
 from fusion_pass.api import Result
 from fusion_pass.bundle import make_bundle
+from fusion_pass.cli.comparison import verify_pair
+from fusion_pass.cli.doctor import examine
 from fusion_pass.cli.parameters import (
     Device,
     First,
@@ -28,18 +30,16 @@ from fusion_pass.cli.parameters import (
     precision_request,
 )
 from fusion_pass.cli.terminal import is_standard_output, progress_bar, say, short_errors, show
-from fusion_pass.comparison import verify_pair
-from fusion_pass.demo import demo_model
-from fusion_pass.doctor import examine
+from fusion_pass.cli.timing import time_models
 from fusion_pass.errors import MissingRuntimeError, OptionError
-from fusion_pass.formats import ONNX_TARGETS
-from fusion_pass.formats.outputs import source_weights
-from fusion_pass.graph.files import atomically
-from fusion_pass.graph.onnx_save import require_onnx_name
-from fusion_pass.graph.sources import ModelSource, weights_file
+from fusion_pass.formats.choice import ONNX_TARGETS
+from fusion_pass.formats.files import atomically
+from fusion_pass.formats.onnx.demo import demo_model
+from fusion_pass.formats.onnx.load import source_weights
+from fusion_pass.formats.onnx.save import require_onnx_name
+from fusion_pass.formats.sources import ModelSource, weights_file
 from fusion_pass.releases import own_release
 from fusion_pass.report import Report, render
-from fusion_pass.timing import time_models
 from fusion_pass.verify.samples import Trial
 
 app = typer.Typer(

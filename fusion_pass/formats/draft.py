@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Protocol
 
 from fusion_pass.errors import FusionPassError, our_bug
@@ -54,6 +55,14 @@ class Draft(Protocol):
 
     def model_notes(self, modes: Collection[str | None]) -> list[str]:
         """For the report: above all, where the target does not compute as it was asked to."""
+
+
+class Output(Protocol):
+    """A fused model that waits to be saved."""
+
+    def model(self) -> Any: ...
+
+    def save(self, path: Path) -> None: ...
 
 
 class SiteFailure(Exception):

@@ -6,15 +6,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from fusion_pass.errors import OptionError
-from fusion_pass.graph.onnx_convert import to_ir, to_proto
-from fusion_pass.graph.onnx_load import load
-from fusion_pass.graph.onnx_view import read_view
-from fusion_pass.graph.sources import ModelSource, is_openvino, name_of
+from fusion_pass.formats.onnx.convert import to_ir, to_proto
+from fusion_pass.formats.onnx.load import load
+from fusion_pass.formats.onnx.op import precisions
+from fusion_pass.formats.onnx.sessions import Runner, names_cuda, onnxruntime, require_cuda
+from fusion_pass.formats.onnx.verify.subject import OnnxSubject
+from fusion_pass.formats.onnx.view import read_view
+from fusion_pass.formats.sources import ModelSource, is_openvino, name_of
 from fusion_pass.graph.view import Graph
-from fusion_pass.op.onnx import precisions
-from fusion_pass.runtime.library import instruction_set
-from fusion_pass.runtime.ort import Runner, names_cuda, onnxruntime, require_cuda
-from fusion_pass.verify.onnx_subject import OnnxSubject
+from fusion_pass.kernels.library import instruction_set
 from fusion_pass.verify.subject import Run, Subject
 
 
@@ -51,10 +51,12 @@ def open_pair(a: ModelSource, b: ModelSource, device: str | None) -> Pair:
 
 
 def _in_openvino(a: ModelSource, b: ModelSource, device: str) -> Pair:
-    from fusion_pass.graph import ov_view
-    from fusion_pass.op.openvino import fused_ops
-    from fusion_pass.runtime import ov_devices, ov_read, ov_runner
-    from fusion_pass.verify.ov_subject import OpenVinoSubject
+    from fusion_pass.formats.openvino import devices as ov_devices
+    from fusion_pass.formats.openvino import read as ov_read
+    from fusion_pass.formats.openvino.op import fused_ops
+    from fusion_pass.formats.openvino.verify import runner as ov_runner
+    from fusion_pass.formats.openvino.verify.subject import OpenVinoSubject
+    from fusion_pass.formats.openvino.view import reader as ov_view
 
     ov_devices.require_device(device)
     (first, labels), (second, _) = ov_read.read(a), ov_read.read(b)

@@ -1,1 +1,1 @@
-"""A small, format-neutral view of a model, and the adapters that read and edit real ones."""
+"""A small, read-only view of a model that is the same for every format."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from contextlib import suppress
 
-from fusion_pass.graph.slicing import cuts
+from fusion_pass.graph.shapes.slicing import cuts
 from fusion_pass.graph.view import Graph, Node, Unknown, Value
 
 

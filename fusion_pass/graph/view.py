@@ -14,8 +14,8 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from fusion_pass.graph.facts import Facts
-from fusion_pass.graph.sizes import Shape, Size
+from fusion_pass.graph.shapes.facts import Facts
+from fusion_pass.graph.shapes.sizes import Shape, Size
 
 Array: TypeAlias = NDArray[Any]
 DType: TypeAlias = np.dtype[Any]

@@ -1,1 +1,1 @@
-"""Writes matched sites into a model, one module for each target."""
+"""What the targets of every format share."""

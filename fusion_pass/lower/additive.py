@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fusion_pass.attention import ABSORBING, Action, Term
+from fusion_pass.op.attention import ABSORBING, Action, Term
 
 LOWEST = float(np.finfo(np.float32).min)
 

@@ -10,12 +10,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
 
-from fusion_pass.attention import Term
-from fusion_pass.graph import recipe
-from fusion_pass.graph.expressions import BATCH, HEAD, KEY, QUERY, Algebra, varies
-from fusion_pass.graph.recipe import Recipe
-from fusion_pass.graph.sizes import Size
+from fusion_pass.graph.recipes import recipe
+from fusion_pass.graph.recipes.expressions import BATCH, HEAD, KEY, QUERY, Algebra, varies
+from fusion_pass.graph.recipes.recipe import Recipe
+from fusion_pass.graph.shapes.sizes import Size
 from fusion_pass.graph.view import INT64
+from fusion_pass.op.attention import Term
 
 OLDEST_OPSET = 11  # the first with CumSum and ScatterElements
 

@@ -10,16 +10,16 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
-from fusion_pass.attention import Layout, Operand, Term
-from fusion_pass.graph import recipe
-from fusion_pass.graph.expressions import FALSE, Algebra, equals
-from fusion_pass.graph.recipe import Recipe
-from fusion_pass.graph.sizes import Size, product
+from fusion_pass.graph.recipes import recipe
+from fusion_pass.graph.recipes.expressions import FALSE, Algebra, equals
+from fusion_pass.graph.recipes.recipe import Recipe
+from fusion_pass.graph.shapes.sizes import Size, product
 from fusion_pass.graph.view import BOOL, FLOAT32, HALVES
 from fusion_pass.lower.additive import LOWEST, wants_zeros
 from fusion_pass.lower.compaction import OLDEST_OPSET, compaction, reordered
-from fusion_pass.lower.dense_mask import MaskJoiner, suits_halves, with_hiding_fills
+from fusion_pass.lower.stock_mask import MaskJoiner, suits_halves, with_hiding_fills
 from fusion_pass.match.site import Site
+from fusion_pass.op.attention import Layout, Operand, Term
 
 _QUERY = {"b": "b", "h": "hg", "s": "i", "d": "d"}
 _KEY = {"b": "b", "h": "h", "s": "j", "d": "d"}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from fusion_pass.graph.view import HALVES, DType, Graph, Value
-from fusion_pass.match.masks import MaskReader
+from fusion_pass.match.masks.reader import MaskReader
 from fusion_pass.match.site import Masks, Site
 
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from fusion_pass.attention import Attention
-from fusion_pass.graph.recipe import Recipe
+from fusion_pass.graph.recipes.recipe import Recipe
 from fusion_pass.graph.view import Node, Value
+from fusion_pass.op.attention import Attention
 
 MAX_CHAIN = 64  # nodes followed in a row, on any one side of a Softmax
 

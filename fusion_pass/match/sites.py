@@ -9,7 +9,7 @@ from fusion_pass.graph.view import Graph, Unknown, Value
 from fusion_pass.match.scope import Scope
 from fusion_pass.match.site import Masks, Miss, Refusal, Site
 from fusion_pass.match.softmax_site import match_softmax
-from fusion_pass.match.stock import STOCK_OPS, match_stock
+from fusion_pass.match.stock.nodes import STOCK_OPS, match_stock
 
 Obstacle = Callable[[Site], str | None]  # why a target cannot take a site
 

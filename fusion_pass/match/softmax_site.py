@@ -6,21 +6,21 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fusion_pass.attention import MAX_TERMS, Action, Attention, Operand, Term
-from fusion_pass.graph import recipe
-from fusion_pass.graph.contraction import Contraction, contraction
-from fusion_pass.graph.expressions import BATCH, QUERY, equals, is_quadratic
-from fusion_pass.graph.recipe import Recipe
-from fusion_pass.graph.sizes import Shape, Size
+from fusion_pass.graph.recipes import recipe
+from fusion_pass.graph.recipes.expressions import BATCH, QUERY, equals, is_quadratic
+from fusion_pass.graph.recipes.recipe import Recipe
+from fusion_pass.graph.shapes.contraction import Contraction, contraction
+from fusion_pass.graph.shapes.sizes import Shape, Size
 from fusion_pass.graph.view import FLOAT32, HALVES, DType, Graph, Node, Unknown, Value
-from fusion_pass.match.axes import Axes, Axis, Piece, fit, flatten, is_plain, span
-from fusion_pass.match.chain import Step, path_to_product, paths_from_product
-from fusion_pass.match.layouts import Access, agreeing, origins, way_to_write, ways_to_read
-from fusion_pass.match.roles import Roles, axes_of, readings
+from fusion_pass.match.layouts.access import Access, agreeing, origins, way_to_write, ways_to_read
+from fusion_pass.match.layouts.axes import Axes, Axis, Piece, fit, flatten, is_plain, span
+from fusion_pass.match.layouts.roles import Roles, axes_of, readings
+from fusion_pass.match.masks.terms import TermNamer
 from fusion_pass.match.scope import Scope
-from fusion_pass.match.scores import Scores, fold_probabilities, fold_scores, times
+from fusion_pass.match.scores.chain import Step, path_to_product, paths_from_product
+from fusion_pass.match.scores.folding import Scores, fold_probabilities, fold_scores, times
 from fusion_pass.match.site import Refusal, Site
-from fusion_pass.match.terms import TermNamer
+from fusion_pass.op.attention import MAX_TERMS, Action, Attention, Operand, Term
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,1 @@
-"""Our op as it is stored in ONNX and in IR, and its definition in ordinary ops. See docs/op.md."""
+"""What our op is, whatever format stores it and whatever computes it. See docs/op.md."""

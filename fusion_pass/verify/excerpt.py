@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from fusion_pass.graph.contraction import PRODUCTS
 from fusion_pass.graph.kinds import draws_random_numbers
-from fusion_pass.graph.sizes import product
+from fusion_pass.graph.shapes.contraction import PRODUCTS
+from fusion_pass.graph.shapes.sizes import product
 from fusion_pass.graph.view import Graph, Node, Value
 from fusion_pass.match.site import Site
 from fusion_pass.verify.subject import Subject

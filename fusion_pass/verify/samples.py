@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fusion_pass.graph.facts import Facts
-from fusion_pass.graph.sizes import Size, Symbol, evaluate, symbol_of, symbols_in
+from fusion_pass.graph.shapes.facts import Facts
+from fusion_pass.graph.shapes.sizes import Size, Symbol, evaluate, symbol_of, symbols_in
 from fusion_pass.graph.view import BOOL, Array, Graph, Unknown, Value, is_float
-from fusion_pass.match.axes import RESHAPES
+from fusion_pass.match.layouts.axes import RESHAPES
 from fusion_pass.match.site import Site
 
 _PASSING = RESHAPES | {"Cast", "Concat", "Expand", "Slice", "Tile", "Transpose"}

@@ -7,11 +7,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fusion_pass import reference
-from fusion_pass.attention import Layout, Operand
 from fusion_pass.errors import MismatchError, ModelError
 from fusion_pass.graph.view import HALVES, Array, Feed, Unknown
-from fusion_pass.precision import BOUNDS
+from fusion_pass.op import reference
+from fusion_pass.op.attention import Layout, Operand
+from fusion_pass.op.precision import BOUNDS
 from fusion_pass.verify import memory
 from fusion_pass.verify.compare import difference, is_telling
 from fusion_pass.verify.excerpt import Excerpt, output_name

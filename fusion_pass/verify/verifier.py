@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from fusion_pass.errors import ModelError
 from fusion_pass.graph.kinds import reads_state
 from fusion_pass.graph.view import Feed, Graph
-from fusion_pass.precision import AUTO, BOUNDS, FP16_MAX
+from fusion_pass.op.precision import AUTO, BOUNDS, FP16_MAX
 from fusion_pass.progress import Progress
 from fusion_pass.report import Report, SiteReport, Verification
 from fusion_pass.verify import auto

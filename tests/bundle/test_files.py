@@ -9,13 +9,13 @@ import pytest
 
 import fusion_pass
 from fusion_pass.bundle.cuda import _calls, capabilities
-from fusion_pass.graph.onnx_convert import to_ir
-from fusion_pass.graph.onnx_view import read_view
-from fusion_pass.runtime.cuda_offline import variants
+from fusion_pass.formats.onnx.convert import to_ir
+from fusion_pass.formats.onnx.view import read_view
+from fusion_pass.kernels.cuda.offline import variants
 from models import exported
 from models.net import Net
 from tests.bundle.support import bundle
-from tests.cuda import offline
+from tests.kernels.cuda import offline
 from tests.support import command, plain_attention, qkv, qkv_feed, run
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 import pytest
 
-from fusion_pass.ov_import import ov
+from fusion_pass.formats.openvino.package import ov
 from fusion_pass.verify.samples import Trial
 from models import exported, ov_nets
 from tests.bundle.support import build, bundle, execute, outputs_for

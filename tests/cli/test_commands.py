@@ -9,10 +9,10 @@ import numpy as np
 import onnx
 import pytest
 
-from fusion_pass.lower import native
+from fusion_pass.formats.onnx.targets import native
 from models import exported
 from models.net import Net
-from tests.files import BAD_FILES, save_external
+from tests.formats.onnx.files import BAD_FILES, save_external
 from tests.support import command, op_counts, plain_attention, qkv, qkv_feed
 
 

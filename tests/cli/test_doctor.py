@@ -2,7 +2,7 @@ import sys
 
 import onnxruntime
 
-from fusion_pass.runtime.library import instruction_set
+from fusion_pass.kernels.library import instruction_set
 from tests.support import command
 
 

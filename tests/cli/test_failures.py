@@ -10,7 +10,7 @@ import onnxruntime
 import pytest
 
 import fusion_pass
-from fusion_pass.lower.native import Native
+from fusion_pass.formats.onnx.targets.native import Native
 from fusion_pass.match import sites
 from models.net import Net
 from tests.support import assert_same_outputs, command, op_counts, plain_attention, qkv, qkv_feed

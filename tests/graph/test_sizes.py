@@ -2,12 +2,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fusion_pass.graph.facts import Facts
-from fusion_pass.graph.onnx_convert import to_ir
-from fusion_pass.graph.onnx_view import read_view
-from fusion_pass.graph.sizes import divide, evaluate, sources, symbol_of
-from fusion_pass.runtime.ort import Runner
-from fusion_pass.verify.onnx_variants import exposing
+from fusion_pass.formats.onnx.convert import to_ir
+from fusion_pass.formats.onnx.sessions import Runner
+from fusion_pass.formats.onnx.verify.variants import exposing
+from fusion_pass.formats.onnx.view import read_view
+from fusion_pass.graph.shapes.facts import Facts
+from fusion_pass.graph.shapes.sizes import divide, evaluate, sources, symbol_of
 from fusion_pass.verify.samples import Sampler, Trial
 from models import exported
 

@@ -3,8 +3,8 @@
 import numpy as np
 from hypothesis import strategies as st
 
-from fusion_pass import reference
-from fusion_pass.attention import Action, Attention, Layout, Operand, Term
+from fusion_pass.op import reference
+from fusion_pass.op.attention import Action, Attention, Layout, Operand, Term
 from models.net import MIN
 from tests.kernels.harness import OUTPUT_ROUNDING
 

@@ -1,6 +1,6 @@
 import pytest
 
-from fusion_pass.runtime.library import instruction_sets
+from fusion_pass.kernels.library import instruction_sets
 from tests.kernels.harness import CUDA_PATHS, has_cuda
 
 

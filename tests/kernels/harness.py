@@ -13,10 +13,10 @@ import onnx_ir as ir
 import onnxruntime
 
 import fusion_pass
-from fusion_pass import reference
-from fusion_pass.op.onnx import attributes, input_names
-from fusion_pass.precision import BOUNDS, Bound
-from fusion_pass.runtime.ort import CUDA, require_cuda
+from fusion_pass.formats.onnx.op import attributes, input_names
+from fusion_pass.formats.onnx.sessions import CUDA, require_cuda
+from fusion_pass.op import reference
+from fusion_pass.op.precision import BOUNDS, Bound
 
 CUDA_PATHS = {"cuda": "best", "cuda-sm_80": "sm_80"}
 BF16 = np.dtype(ml_dtypes.bfloat16)

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from fusion_pass import reference
-from fusion_pass.attention import Attention, Operand, Term
+from fusion_pass.op import reference
+from fusion_pass.op.attention import Attention, Operand, Term
 from tests.kernels.harness import BF16, forced, is_cuda, run_poisoned
 from tests.support import normal
 

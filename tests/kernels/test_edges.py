@@ -4,9 +4,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from fusion_pass import reference
-from fusion_pass.attention import Action, Attention, Layout, Operand, Term
-from fusion_pass.precision import BOUNDS
+from fusion_pass.op import reference
+from fusion_pass.op.attention import Action, Attention, Layout, Operand, Term
+from fusion_pass.op.precision import BOUNDS
 from models.net import MIN
 from tests.kernels.harness import BF16, assert_matches_reference, forced, is_cuda, run_poisoned
 from tests.support import normal, qkv_feed

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 from onnx import helper, numpy_helper
 
-from fusion_pass import reference
-from fusion_pass.attention import Attention, Layout, Operand, Term
+from fusion_pass.op import reference
+from fusion_pass.op.attention import Attention, Layout, Operand, Term
 from tests.kernels.cases import random_attention, seeds
 from tests.kernels.harness import BF16, error_bound, forced, op_model, open_session
 from tests.support import normal

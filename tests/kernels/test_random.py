@@ -2,7 +2,7 @@
 
 import pytest
 
-from fusion_pass.precision import BOUNDS
+from fusion_pass.op.precision import BOUNDS
 from tests.kernels.cases import random_attention
 from tests.kernels.harness import assert_matches_reference, is_cuda
 

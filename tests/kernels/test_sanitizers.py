@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from fusion_pass.runtime.library import instruction_sets
+from fusion_pass.kernels.library import instruction_sets
 
 ROOT = Path(__file__).parents[2]
 BUILD = ROOT / "build" / "sanitized"

@@ -12,7 +12,7 @@ from fusion_pass.pipeline import analyse
 from fusion_pass.verify.samples import Sampler, Trial
 from models import exported
 from models.net import MIN, Net
-from tests.openvino.support import compiled
+from tests.formats.openvino.support import compiled
 from tests.support import (
     accepted_feed,
     assert_close,

@@ -6,7 +6,7 @@ import pytest
 from onnx import helper
 
 import fusion_pass
-from fusion_pass.verify.onnx_variants import as_specified
+from fusion_pass.formats.onnx.verify.variants import as_specified
 from models.net import MIN, Net
 from tests.support import (
     SK,

@@ -7,7 +7,7 @@ import pytest
 from onnx.backend.test.case.node import collect_testcases
 
 import fusion_pass
-from fusion_pass.runtime.ort import Runner
+from fusion_pass.formats.onnx.sessions import Runner
 from models.net import MIN, Net
 from tests.support import (
     SK,

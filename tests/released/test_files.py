@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import fusion_pass
-from tests.openvino.support import compiled
+from tests.formats.openvino.support import compiled
 from tests.support import assert_close, command, run
 
 FILES = Path(__file__).with_name("files")

@@ -27,7 +27,6 @@ MODULES = {
     "cli": ("app", "main"),
     "errors": ("FusionPassError", *ERRORS),
     "ir_pass": ("FuseAttentionPass",),
-    "reference": ("attend",),
     "report": ("Report", "SiteReport", "Verification"),
 }
 

@@ -2,15 +2,15 @@ import numpy as np
 import pytest
 
 import fusion_pass
-from fusion_pass.op.onnx import precisions
-from fusion_pass.precision import BOUNDS
-from fusion_pass.runtime import machine
-from fusion_pass.runtime.library import has_bf16_products
-from fusion_pass.runtime.ort import Runner
+from fusion_pass.formats.onnx import machine
+from fusion_pass.formats.onnx.op import precisions
+from fusion_pass.formats.onnx.sessions import Runner
+from fusion_pass.formats.onnx.verify.variants import widened
+from fusion_pass.kernels.library import has_bf16_products
+from fusion_pass.op.precision import BOUNDS
 from fusion_pass.verify import auto
 from fusion_pass.verify.compare import difference
 from fusion_pass.verify.feeds import widened_feed
-from fusion_pass.verify.onnx_variants import widened
 from models import exported
 from models.net import Net
 from tests.kernels.harness import BF16

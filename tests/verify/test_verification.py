@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 import fusion_pass
-from fusion_pass.comparison import verify_pair
-from fusion_pass.graph.onnx_editor import Editor
-from fusion_pass.lower import native
+from fusion_pass.cli.comparison import verify_pair
+from fusion_pass.formats.onnx.editor import Editor
+from fusion_pass.formats.onnx.targets import native
 from fusion_pass.progress import silent
 from fusion_pass.verify import memory
 from fusion_pass.verify.compare import difference
@@ -41,7 +41,9 @@ def with_term(**fields):
 def test_a_wrong_site_is_caught(monkeypatch, bug, whole_model_runs):
     sabotage(monkeypatch, bug)
     if not whole_model_runs:
-        monkeypatch.setattr("fusion_pass.verify.onnx_subject.weight_bytes", lambda proto: 2**60)
+        monkeypatch.setattr(
+            "fusion_pass.formats.onnx.verify.subject.weight_bytes", lambda proto: 2**60
+        )
     with pytest.raises(fusion_pass.MismatchError, match="differs from its source"):
         fusion_pass.fuse(exported.load("llama.dynamo.sdpa.tf5"))
 

@@ -6,8 +6,8 @@ import argparse
 from pathlib import Path
 from statistics import geometric_mean
 
-from fusion_pass.precision import BOUNDS
-from fusion_pass.runtime.library import instruction_set
+from fusion_pass.kernels.library import instruction_set
+from fusion_pass.op.precision import BOUNDS
 from tools.bench.kernels import RowResult, time_row
 from tools.bench.rows import ROWS
 from tools.bench.tables import milliseconds, print_table

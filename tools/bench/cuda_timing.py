@@ -15,7 +15,7 @@ import onnx
 import torch  # first, as it loads the CUDA libraries that ONNX Runtime needs
 
 import fusion_pass
-from fusion_pass.runtime.ort import CUDA, onnxruntime
+from fusion_pass.formats.onnx.sessions import CUDA, onnxruntime
 
 Run = Callable[[], Any]
 Setting = Callable[[], AbstractContextManager]  # entered round a turn, outside its timing

@@ -14,7 +14,7 @@ import numpy as np
 import onnx
 
 import fusion_pass
-from fusion_pass.runtime.ort import CUDA, Runner, onnxruntime
+from fusion_pass.formats.onnx.sessions import CUDA, Runner, onnxruntime
 from fusion_pass.verify.compare import difference
 from models.full_sized import decoder
 from tools.bench.tables import print_table

@@ -201,7 +201,7 @@ class Field:
         return self._ort(name, "GQA", net.model(*results), feeds, shared=("past_k", "past_v"))
 
     def openvino(self, precision: str) -> Iterator[Entrant]:
-        from fusion_pass.ov_import import ov
+        from fusion_pass.formats.openvino.package import ov
 
         ops = ov.opset13
 

@@ -8,8 +8,8 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from fusion_pass.precision import BOUNDS
-from fusion_pass.runtime.library import has_bf16_products
+from fusion_pass.kernels.library import has_bf16_products
+from fusion_pass.op.precision import BOUNDS
 from fusion_pass.verify.compare import difference
 from tools.bench.entrants import Entrant, Field
 from tools.bench.peak import Peak

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 import numpy as np
 
 import fusion_pass
-from fusion_pass.ov_import import OvModel, ov
-from fusion_pass.runtime.ov_read import core
+from fusion_pass.formats.openvino.package import OvModel, ov
+from fusion_pass.formats.openvino.read import core
 from fusion_pass.verify.compare import difference
 from tools.bench.rows import GPU_ROWS, Data, Row, plain_graph
 from tools.bench.tables import milliseconds, print_table

@@ -6,8 +6,8 @@ import statistics
 from functools import partial
 
 import fusion_pass
-from fusion_pass.runtime.ov_devices import is_gpu
-from fusion_pass.runtime.ov_read import core
+from fusion_pass.formats.openvino.devices import is_gpu
+from fusion_pass.formats.openvino.read import core
 from fusion_pass.verify.compare import difference
 from tools import published
 from tools.bench.tables import milliseconds, print_table

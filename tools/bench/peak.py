@@ -10,7 +10,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from fusion_pass.runtime.library import instruction_set
+from fusion_pass.kernels.library import instruction_set
 
 _FLAGS = {"avx2": ["-mavx2", "-mfma"], "avx512": ["-mavx512f"], "avx512bf16": ["-mavx512f"]}
 _STEPS = 10_000_000  # some 20 ms

@@ -8,8 +8,8 @@ from functools import cached_property
 import numpy as np
 import onnx
 
-from fusion_pass import reference
-from fusion_pass.attention import Attention, Operand, Term
+from fusion_pass.op import reference
+from fusion_pass.op.attention import Attention, Operand, Term
 from models.net import Net
 
 ROTATED_SETS = 8  # of K and V in decoding, so that they come from memory as a real cache would

@@ -11,8 +11,8 @@ import numpy as np
 import onnx
 
 import fusion_pass
-from fusion_pass.demo import demo_model
-from fusion_pass.graph.onnx_proto import Extent, point_at, tensor_bytes
+from fusion_pass.formats.onnx.demo import demo_model
+from fusion_pass.formats.onnx.proto import Extent, point_at, tensor_bytes
 from fusion_pass.pipeline import analyse
 from models import exported
 from tools.bench.memory import peak_megabytes

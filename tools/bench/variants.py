@@ -12,10 +12,10 @@ import numpy as np
 import onnx
 
 import fusion_pass
-from fusion_pass.graph.onnx_load import load
+from fusion_pass.cli.timing import medians
+from fusion_pass.formats.onnx.load import load
+from fusion_pass.formats.onnx.sessions import Runner
 from fusion_pass.graph.view import Feed
-from fusion_pass.runtime.ort import Runner
-from fusion_pass.timing import medians
 from fusion_pass.verify.compare import difference
 from models.full_sized import decoder
 from tools import published

@@ -102,7 +102,7 @@ def _files(subject: Subject, folder: Path) -> dict[str, Path]:
 
 def _runner(entrant: str, path: Path, threads: int) -> Callable[[Feed], np.ndarray]:
     if entrant == "OpenVINO":
-        from fusion_pass.ov_import import ov
+        from fusion_pass.formats.openvino.package import ov
 
         config = {
             "INFERENCE_PRECISION_HINT": "f32",

@@ -1,0 +1,1 @@
+"""ONNX: reading, editing and saving a model, its targets, and ONNX Runtime's sessions."""

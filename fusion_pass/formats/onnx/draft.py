@@ -1,0 +1,131 @@
+"""ONNX models, on their way to one of the targets that write ONNX."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+
+import onnx
+import onnx_ir as ir
+
+from fusion_pass.errors import MissingRuntimeError, OptionError
+from fusion_pass.formats.draft import Evidence, rewriting
+from fusion_pass.formats.onnx.convert import to_ir, to_proto
+from fusion_pass.formats.onnx.editor import Editor
+from fusion_pass.formats.onnx.load import load
+from fusion_pass.formats.onnx.machine import faster_modes, notes_on_this_machine
+from fusion_pass.formats.onnx.op import precisions, with_precisions
+from fusion_pass.formats.onnx.sessions import installed_release, onnxruntime, register
+from fusion_pass.formats.onnx.shapes import restate_shapes
+from fusion_pass.formats.onnx.targets.contributed import Contributed
+from fusion_pass.formats.onnx.targets.native import Native
+from fusion_pass.formats.onnx.targets.standard import Standard
+from fusion_pass.formats.onnx.targets.target import OnnxTarget
+from fusion_pass.formats.onnx.verify.blanks import blanked, write_blank
+from fusion_pass.formats.onnx.verify.excerpt import OnnxExcerpts
+from fusion_pass.formats.onnx.verify.subject import OnnxSubject
+from fusion_pass.formats.onnx.view import read_view
+from fusion_pass.formats.sources import ModelSource, name_of
+from fusion_pass.graph.view import Node
+from fusion_pass.match.site import Site
+
+# Each is given the model, and whether the outputs at padded positions are unspecified.
+ONNX_TARGETS: dict[str, Callable[[ir.Model, bool], OnnxTarget]] = {
+    "native": lambda model, _: Native(model),
+    "onnx": lambda model, unspecified_padding: Standard(
+        model, installed_release(), unspecified_padding=unspecified_padding
+    ),
+    "ort": lambda model, unspecified_padding: Contributed(
+        model, unspecified_padding=unspecified_padding
+    ),
+}
+
+
+class OnnxDraft:
+    def __init__(self, source: ModelSource, target: str, unspecified_padding: bool) -> None:
+        self._proto = load(source)
+        self._model = to_ir(self._proto, name_of(source))
+        self.view = read_view(self._model)
+        self.target, self._target = target, ONNX_TARGETS[target](self._model, unspecified_padding)
+        self.masks = self._target.masks
+        ours = len(precisions(self._proto))
+        if ours and not self._target.runs_our_kernel:
+            raise OptionError(
+                f"{name_of(source)}: holds our own op, which cannot become a stock one; "
+                "fuse the original, or choose the target native"
+            )
+        settled = sum(map(self.is_settled, self.view.all_nodes()))
+        self.fused_already = ours + settled
+        self._notes: dict[Node, list[str]] = {}
+
+    def obstacle(self, site: Site) -> str | None:
+        return self._target.obstacle(site)
+
+    def is_settled(self, anchor: Node) -> bool:
+        return self._target.is_settled(anchor)
+
+    def require_runtime(self) -> None:
+        onnxruntime()
+
+    def rewrite(self, sites: Sequence[Site], *, evidence: bool) -> Evidence | None:
+        editor = Editor(self._model, self.view)
+        if not evidence:
+            self._lower(editor, sites)
+            self._commit(editor)
+            return None
+        marks = ((site, self._target.unspecified(site)) for site in sites)
+        blanks = {site.output.name: write_blank(editor, site, x) for site, x in marks if x}
+        before = blanked(to_proto(self._model, self._proto), blanks)
+        lowered, (library, notes) = self._lower(editor, sites), self._library()
+        cutter = OnnxExcerpts(editor, self.view, blanks, self._target.complete, library=library)
+        excerpts = [cutter.cut(*item) for item in lowered]
+        self._commit(editor, [value for blank in blanks.values() for value in blank])
+        source, fused = (
+            OnnxSubject(before, library),
+            OnnxSubject(blanked(self._proto, blanks), library),
+        )
+        if blanks:
+            editor.remove_dead()
+            self._proto = to_proto(self._model, self._proto)
+        return Evidence(source, fused, excerpts, faster_modes() if library else [], notes)
+
+    def _lower(
+        self, editor: Editor, sites: Sequence[Site]
+    ) -> list[tuple[Site, ir.Node, list[ir.Value]]]:
+        """Each site, its op, and the values that are to replace its own."""
+        lowered = []
+        for site in sites:
+            with rewriting(site):
+                result = self._target.lower(editor, site)
+                values = [editor.replace(*pair) for pair in site.replacements]
+            self._notes[site.anchor] = result.notes
+            lowered.append((site, result.op, values))
+        self._target.define_ops(editor)
+        return lowered
+
+    def _commit(self, editor: Editor, keep: Collection[ir.Value] = ()) -> None:
+        editor.commit(keep)
+        self._target.complete(self._model)
+        restate_shapes(self._model)
+        self._proto = to_proto(self._model, self._proto)
+
+    def _library(self) -> tuple[bool, list[str]]:
+        """Whether verification is to register it, and what the report should say if it cannot."""
+        try:
+            if self._target.runs_our_kernel:
+                register(onnxruntime().SessionOptions())
+        except MissingRuntimeError as error:
+            return False, [f"the op's function body was checked, not the kernel: {error}"]
+        return self._target.runs_our_kernel, []
+
+    def site_notes(self, anchor: Node) -> list[str]:
+        return self._notes[anchor]
+
+    def still_holds(self, node: Node) -> bool:
+        return node.handle.graph is not None
+
+    def finish(self, modes: Mapping[str, str]) -> onnx.ModelProto:
+        return with_precisions(self._proto, modes) if modes else self._proto
+
+    def model_notes(self, modes: Collection[str | None]) -> list[str]:
+        notes = self._target.model_notes(modes)
+        return notes + (notes_on_this_machine(modes) if self._target.runs_our_kernel else [])

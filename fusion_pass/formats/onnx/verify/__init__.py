@@ -1,0 +1,1 @@
+"""Runs and alters ONNX models for verification."""

@@ -1,0 +1,1 @@
+"""OpenVINO: reading, editing, saving and compiling a model, and its targets."""

@@ -1,0 +1,106 @@
+"""OpenVINO models, and ONNX ones through OpenVINO's reader, on their way to IR."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+
+from fusion_pass.errors import OptionError
+from fusion_pass.formats.draft import Evidence, rewriting
+from fusion_pass.formats.openvino.devices import is_gpu, require_device
+from fusion_pass.formats.openvino.editor import Editor
+from fusion_pass.formats.openvino.op import fused_ops, set_precisions
+from fusion_pass.formats.openvino.package import OvModel
+from fusion_pass.formats.openvino.read import read
+from fusion_pass.formats.openvino.targets import gpu as openvino_gpu
+from fusion_pass.formats.openvino.targets import stock as openvino
+from fusion_pass.formats.openvino.verify.excerpt import OpenVinoExcerpts
+from fusion_pass.formats.openvino.verify.subject import OpenVinoSubject
+from fusion_pass.formats.openvino.view.reader import read_view
+from fusion_pass.formats.openvino.walk import all_nodes
+from fusion_pass.formats.sources import ModelSource, name_of
+from fusion_pass.graph.view import Node
+from fusion_pass.match.site import Masks, Site
+
+_MARK = ["fusion_pass", "target"]  # in the model's rt_info
+_STOCK = "ScaledDotProductAttention"
+
+
+class OpenVinoDraft:
+    masks = Masks.NAMED
+
+    def __init__(self, source: ModelSource, target: str | None, device: str) -> None:
+        require_device(device)
+        self._model, labels = read(source)
+        self.fused_already = len(list(fused_ops(self._model)))
+        self.target = target or ("openvino-gpu" if self.fused_already else "openvino")
+        self._device, self._is_stock = device, self.target == "openvino"
+        self._lowering = openvino if self._is_stock else openvino_gpu
+        if self._is_stock and self.fused_already:
+            raise OptionError(
+                f"{name_of(source)}: holds our own op, which stock OpenVINO cannot load; "
+                "fuse the original, or choose the target openvino-gpu"
+            )
+        self.view = read_view(self._model, labels)
+        self._is_marked = self._model.has_rt_info(_MARK)
+        softmaxes = (node for node in self.view.all_nodes() if node.op == "Softmax")
+        self.fused_already += sum(map(self.is_settled, softmaxes))
+        self._kept: set[str] = set()
+
+    def obstacle(self, site: Site) -> str | None:
+        """Our own op expresses all that the matcher finds."""
+        return openvino.obstacle(site) if self._is_stock else None
+
+    def is_settled(self, anchor: Node) -> bool:
+        return self._is_stock and self._is_marked and anchor.kind == _STOCK
+
+    def require_runtime(self) -> None:
+        """Reading the model has needed it already."""
+
+    def rewrite(self, sites: Sequence[Site], *, evidence: bool) -> Evidence | None:
+        model = self._model
+        before = model.clone() if evidence else None
+        editor, lowered = Editor(model, self.view), []
+        for site in sites:
+            with rewriting(site):
+                self._lowering.lower(editor, site)
+                lowered.append((site, [editor.replace(*pair) for pair in site.replacements]))
+        cutter = OpenVinoExcerpts(editor, self.view, self._device) if evidence else None
+        excerpts = [cutter.cut(*item) for item in lowered] if cutter else []
+        editor.commit()
+        model.set_rt_info(self.target, _MARK)
+        self._kept = {node.get_friendly_name() for node in all_nodes(model)}
+        if before is None:
+            return None
+        on_kernel = not self._is_stock and is_gpu(self._device)
+        notes = []
+        if not self._is_stock and not on_kernel:
+            notes.append(
+                f"the op's definition was checked on {self._device}, not the kernel; "
+                "--device GPU checks that"
+            )
+        source = OpenVinoSubject.of(before)
+        fused = OpenVinoSubject.of(model, self._device, like=before)
+        return Evidence(source, fused, excerpts, ["fast"] * on_kernel, notes)
+
+    def site_notes(self, anchor: Node) -> list[str]:
+        return []
+
+    def still_holds(self, node: Node) -> bool:
+        return node.name in self._kept
+
+    def finish(self, modes: Mapping[str, str]) -> OvModel:
+        set_precisions(self._model, modes)
+        return self._model
+
+    def model_notes(self, modes: Collection[str | None]) -> list[str]:
+        notes = []
+        if not self._is_stock:
+            if {"bf16", "fp16"} & set(modes):
+                notes.append("the OpenCL kernel rounds only the probabilities to 16 bits")
+            return notes
+        if set(modes) - {"fp32"}:
+            notes.append(
+                "the stock op has no precision setting, so sites that are not fp32 run in the "
+                "device's inference precision, which may be coarser than the mode"
+            )
+        return notes

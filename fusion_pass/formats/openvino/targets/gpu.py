@@ -1,0 +1,14 @@
+"""The `openvino-gpu` target: our own op in IR, which `compile_openvino` gives our OpenCL kernel."""
+
+from __future__ import annotations
+
+from fusion_pass.formats.openvino.editor import Editor
+from fusion_pass.formats.openvino.op import FusionPassSDPA
+from fusion_pass.match.site import Site
+
+
+def lower(editor: Editor, site: Site) -> None:
+    """Adds the op beside the nodes that it is to replace."""
+    writer = editor.writer(site.anchor)
+    op = FusionPassSDPA.of(site.attention.map(writer.write))
+    writer.bind(site.result, editor.builder(site.anchor).named(op, "SDPA"))

@@ -1,0 +1,1 @@
+"""Runs and alters OpenVINO models for verification."""

@@ -1,0 +1,1 @@
+"""Reads an ov.Model into the neutral view."""

@@ -1,0 +1,117 @@
+"""Output shapes for attention ops, and for what ONNX Runtime's optimiser and quantiser write."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from fusion_pass.graph.names import NATIVE_OP
+from fusion_pass.graph.shapes.rules import Inferred, infers, same_shape, shape_of
+from fusion_pass.graph.shapes.sizes import Shape
+from fusion_pass.graph.view import Node, Unknown, static
+
+_SAME_SHAPE = ("BiasGelu", "FastGelu", "Gelu", "GroupNorm", "QuickGelu", "RotaryEmbedding")
+infers(*(f"com.microsoft.{op}" for op in _SAME_SHAPE))(same_shape)
+
+
+@infers("com.microsoft.EmbedLayerNormalization")
+def embedding(node: Node) -> list[Inferred]:
+    batch, length = shape_of(node)
+    embedded = Inferred(node[2].dtype, [batch, length, shape_of(node, 2)[1]])
+    return [embedded, Inferred(np.dtype(np.int32), [batch]), embedded]
+
+
+@infers("com.microsoft.SkipLayerNormalization", "com.microsoft.SkipSimplifiedLayerNormalization")
+def skip_normalization(node: Node) -> list[Inferred]:
+    like_input, statistic = Inferred(node[0].dtype, node[0].shape), Inferred(None, None)
+    return [like_input, statistic, statistic, like_input]
+
+
+@infers(
+    *(
+        f"com.microsoft.{op}"
+        for op in ("DynamicQuantizeMatMul", "MatMulIntegerToFloat", "MatMulNBits")
+    )
+)
+def quantised_projection(node: Node) -> Inferred:
+    if node.op.endswith("NBits"):
+        return Inferred(node[0].dtype, [*shape_of(node)[:-1], node.attributes["N"]])
+    _, columns = shape_of(node, 1)
+    return Inferred(node[2].dtype, [*shape_of(node)[:-1], columns])
+
+
+@infers("com.microsoft.QuantizeLinear", "com.microsoft.DequantizeLinear")
+def quantiser(node: Node) -> Inferred:
+    return Inferred(node[2 if node.op.endswith(".QuantizeLinear") else 1].dtype, node[0].shape)
+
+
+@infers("Attention", "com.microsoft.MultiHeadAttention")
+def stock_attention(node: Node) -> list[Inferred]:
+    query, key, value = (split_heads(node, index) for index in range(3))
+    batch, heads, queries, _ = query
+    output: Shape = (batch, heads, queries, value[3])
+    if len(shape_of(node)) == 3:
+        output = (batch, queries, heads * value[3])
+    results = [Inferred(node[0].dtype, output)]
+    if node.optional(8):  # past and present are one buffer, of any length
+        return results
+    for index, (*outer, length, features) in enumerate((key, value)):
+        past = node.optional(index + (4 if node.op == "Attention" else 6))
+        cached = node.graph.shape(past)[2] if past else 0
+        results.append(Inferred(node[index + 1].dtype, (*outer, cached + length, features)))
+    return results
+
+
+def split_heads(node: Node, index: int) -> Shape:
+    """A stock attention node's query, key or value as (batch, heads, sequence, features)."""
+    shape = shape_of(node, index)
+    if len(shape) == 4:
+        return shape
+    own = node.attributes.get("kv_num_heads" if index else "q_num_heads")
+    heads = own or node.attributes.get("num_heads", 0)
+    if len(shape) != 3 or heads < 1:
+        raise Unknown("its query, key and value are packed together, or have no head count")
+    return shape[0], heads, shape[1], node.graph.facts.quotient(shape[2], heads, exact=True)
+
+
+@infers(NATIVE_OP)
+def our_attention(node: Node) -> Inferred:
+    """docs/op.md specifies it."""
+    merged, facts = node.attributes["merged_heads"].numpy().tolist(), node.graph.facts
+    shapes = []
+    for index, name in enumerate(("query", "key", "value")):
+        shape = shape_of(node, index)
+        if heads := merged[index]:
+            shape = (*shape[:2], heads, facts.quotient(shape[2], heads, exact=True))
+        shapes.append([shape[axis] for axis in node.attributes[f"{name}_axes"]])
+    extras = [[1, 1, 1, 1, *node.graph.shape(x)][-4:] for x in node.operands[3:]]
+    batch = facts.stretched(shape[0] for shape in shapes + extras)
+    rows = facts.stretched(shape[2] for shape in shapes[:1] + extras)
+    sizes = batch, shapes[0][1], rows, shapes[2][3]
+    *outer, third, last = (sizes[axis] for axis in node.attributes["output_axes"])
+    return Inferred(node[0].dtype, [*outer, third * last] if merged[3] else [*outer, third, last])
+
+
+@infers("com.microsoft.GroupQueryAttention")
+def grouped_attention(node: Node) -> Inferred:
+    if not node.optional(1):
+        raise Unknown("its query, key and value are packed together")
+    return Inferred(node[0].dtype, node[0].shape)
+
+
+@infers("com.microsoft.Attention")
+def projecting_attention(node: Node) -> list[Inferred]:
+    (batch, length, _), heads = shape_of(node), node.attributes["num_heads"]
+    width = projected_widths(node)[2]
+    cached = shape_of(node, 4)[3] if node.optional(4) else 0
+    shapes = (batch, length, width), (2, batch, heads, cached + length, width // heads)
+    results = [Inferred(node[0].dtype, shape) for shape in shapes]
+    return results[:1] if node.attributes.get("past_present_share_buffer") else results
+
+
+def projected_widths(node: Node) -> list[int]:
+    """How many columns of a com.microsoft.Attention's weights make Q, K and V."""
+    columns, heads = static(shape_of(node, 1)[1]), node.attributes["num_heads"]
+    widths = list(node.attributes.get("qkv_hidden_sizes") or [columns // 3] * 3)
+    if len(widths) != 3 or sum(widths) != columns or heads < 1 or any(n % heads for n in widths):
+        raise Unknown("its weights do not split into the heads of Q, K and V")
+    return widths

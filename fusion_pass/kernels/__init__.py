@@ -1,0 +1,1 @@
+"""The three kernels, and what Python asks of their compiled library."""

@@ -1,0 +1,1 @@
+"""The CUDA kernel. Python reaches it to find GPUs and to compile ahead."""

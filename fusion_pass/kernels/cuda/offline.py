@@ -1,0 +1,98 @@
+"""Compiles the CUDA kernel for GPUs that are not at hand.
+
+The structures mirror kernels/problem.h and kernels/cuda/plan.h. The library itself decides which
+variants a call needs, so those that are compiled ahead are the ones that it will look for.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import os
+from pathlib import Path
+from typing import Any, get_args
+
+import numpy as np
+
+from fusion_pass.formats.onnx.op import UNBOUNDED
+from fusion_pass.graph.view import FLOAT32, HALVES, Array
+from fusion_pass.kernels.cuda.driver import call
+from fusion_pass.op.attention import MAX_TERMS, Attention, Precision
+
+# For each compute capability, the KB of shared memory that one block may have.
+SHARED_MEMORY = {80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 227, 120: 99, 121: 99}
+
+_TYPES = (FLOAT32, *HALVES, np.dtype(np.bool_), np.dtype(np.int64))
+_ALIGNED = 256  # an address that is never read
+
+
+def record(*groups: tuple[str, Any]) -> Any:
+    """A C struct. Each group is the names of some fields, and their type."""
+    fields = [(name, kind) for names, kind in groups for name in names.split()]
+    return type("Record", (ctypes.Structure,), {"_fields_": fields})
+
+
+_int, _index, _float, _bool = ctypes.c_int, ctypes.c_int64, ctypes.c_float, ctypes.c_bool
+_View = record(("data", ctypes.c_void_p), ("type", _int), ("batch head row column", _index))
+_Term = record(
+    ("bias mask slopes offset", _View),
+    ("left right shift", _index),
+    *(("absolute", _bool), ("action", _int), ("fill", _float)),
+)
+_Problem = record(
+    ("batch kv_heads group queries keys head_size value_size", _index),
+    ("query key value output scales sinks", _View),
+    *(("scale softcap", _float), ("nan_guard", _bool), ("precision term_count", _int)),
+    ("terms", _Term * MAX_TERMS),
+)
+Limits = record(
+    ("capability multiprocessors shared_per_block shared_per_multiprocessor l2_bytes wgmma", _int)
+)
+
+
+def variants(attention: Attention[Array], capability: int) -> list[bytes]:
+    """Those that a call like this may need, whatever its batch and whether TF32 is allowed.
+
+    Q, K and V are [batch, heads, sequence, features]. Only the tensors' shapes and types count.
+    """
+    shared = SHARED_MEMORY[capability] << 10
+    limits = Limits(capability, 1, shared, shared + 1024, 1, capability == 90)
+    problem, found = _problem(attention), []
+
+    @ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int)  # type: ignore[untyped-decorator]
+    def receive(address: int, size: int) -> None:
+        found.append(ctypes.string_at(address, size))
+
+    arguments = ctypes.byref(problem), ctypes.sizeof(problem), ctypes.byref(limits), receive
+    call("FusionPassCudaVariants", *arguments)
+    return found
+
+
+def compile_into(folder: Path, variant: bytes, capability: int) -> None:
+    """Other threads run meanwhile."""
+    call("FusionPassCompileCudaInto", os.fsencode(folder), variant, capability)
+
+
+def _problem(attention: Attention[Array]) -> Any:
+    query, key, value = (x.tensor for x in (attention.query, attention.key, attention.value))
+    terms = [
+        _Term(
+            *map(_view, term.tensors),
+            *(UNBOUNDED if bound is None else bound for bound in (term.left, term.right)),
+            *(0, term.absolute, term.action, term.fill),
+        )
+        for term in attention.terms
+    ]
+    return _Problem(
+        *(1, key.shape[1], query.shape[1] // key.shape[1], query.shape[2], key.shape[2]),
+        *(query.shape[3], value.shape[3]),
+        *map(_view, (query, key, value, query, attention.scales, attention.sinks)),
+        *(attention.scale, attention.softcap, attention.nan_guard),
+        *(get_args(Precision).index(attention.precision), len(terms)),
+        (_Term * MAX_TERMS)(*terms),
+    )
+
+
+def _view(x: Array | None) -> Any:
+    if x is None:
+        return _View()
+    return _View(_ALIGNED, _TYPES.index(x.dtype), *(size != 1 for size in x.shape))

@@ -1,0 +1,1 @@
+"""The mask algebra: which bands, padding and slopes a mask is made of."""

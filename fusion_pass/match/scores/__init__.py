@@ -1,0 +1,1 @@
+"""The score algebra: what the ops between the two products do to the scores."""

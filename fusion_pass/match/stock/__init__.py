@@ -1,0 +1,1 @@
+"""Reads other people's fused attention ops."""

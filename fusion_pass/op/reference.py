@@ -1,0 +1,86 @@
+"""What an `Attention` means, in float64 NumPy. Every kernel is tested against this."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fusion_pass.op.attention import Action, Attention, Layout, Operand, Term
+
+Array = NDArray[Any]
+
+
+def attend(attention: Attention[Array]) -> Array:
+    """The output, in its stored layout."""
+    with np.errstate(all="ignore"):
+        weights = _softmax(scores(attention), attention)
+        output = weights @ _per_query_head(attention.value, weights.shape[1])
+    return stored(output, attention.output)
+
+
+def scores(attention: Attention[Array]) -> Array:
+    """The softmax's input, as [batch, heads, queries, keys]."""
+    query = logical(attention.query)
+    key = _per_query_head(attention.key, query.shape[1])
+    result: Array = attention.scale * query @ key.swapaxes(2, 3)
+    if attention.scales is not None:
+        result = result * attention.scales
+    if attention.softcap:
+        result = attention.softcap * np.tanh(result / attention.softcap)
+    extras = (tensor.shape for tensor in attention.extras)
+    result = np.broadcast_to(result, np.broadcast_shapes(result.shape, *extras))
+    for term in attention.terms:
+        result = _apply(term, result)
+    return result
+
+
+def logical(operand: Operand[Array]) -> Array:
+    """An operand as float64 [batch, heads, sequence, features]."""
+    array, layout = operand.tensor.astype(np.float64), operand.layout
+    if heads := layout.merged_heads:
+        array = array.reshape(*array.shape[:2], heads, array.shape[2] // heads)
+    return array.transpose([layout.order.index(axis) for axis in "bhsd"])
+
+
+def stored(array: Array, layout: Layout) -> Array:
+    """The inverse of `logical`."""
+    array = array.transpose(["bhsd".index(axis) for axis in layout.order])
+    if layout.merged_heads:
+        array = array.reshape(*array.shape[:2], array.shape[2] * array.shape[3])
+    return np.ascontiguousarray(array)
+
+
+def _per_query_head(operand: Operand[Array], heads: int) -> Array:
+    array = logical(operand)
+    return np.repeat(array, heads // array.shape[1], axis=1)
+
+
+def _apply(term: Term[Array], before: Array) -> Array:
+    if term.action is Action.FLOOR:
+        return np.asarray(np.maximum(before, np.float32(term.fill)))
+    queries, keys = before.shape[2:]
+    diagonal = np.arange(queries)[:, None] + (keys - queries) * term.from_end
+    distance = np.arange(keys) - diagonal - (0 if term.offset is None else term.offset)
+    keep: Array = np.array(True) if term.mask is None else term.mask
+    if term.left is not None:
+        keep = keep & (distance >= -term.left)
+    if term.right is not None:
+        keep = keep & (distance <= term.right)
+    gain: Array = np.zeros(()) if term.bias is None else term.bias.astype(np.float64)
+    if term.slopes is not None:
+        gain = gain + term.slopes * (np.abs(distance) if term.absolute else distance)
+    fill = np.float32(term.fill)
+    after = np.where(keep, before + gain, fill if term.action is Action.REPLACE else before + fill)
+    # Terms are evaluated in fp32: a huge fill absorbs the score, and two of them add up to -inf.
+    return after.astype(np.float32).astype(np.float64)
+
+
+def _softmax(values: Array, attention: Attention[Array]) -> Array:
+    sinks = np.array(-np.inf) if attention.sinks is None else attention.sinks.astype(np.float64)
+    top = np.maximum(values.max(axis=-1, keepdims=True, initial=-np.inf), sinks)
+    top = np.where(top == -np.inf, 0, top)
+    weights = np.exp(values - top)
+    total = weights.sum(axis=-1, keepdims=True) + np.exp(sinks - top)
+    return np.where(total > 0 if attention.nan_guard else total != 0, weights / total, 0)

@@ -1,1 +1,0 @@
-"""Ready-made sessions for fused models."""

@@ -1,1 +1,0 @@
-"""Fits the OpenCL kernel to a device and to one op."""

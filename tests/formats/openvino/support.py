@@ -1,0 +1,71 @@
+"""Runs OpenVINO models, and single ops against the float64 reference."""
+
+from collections import Counter
+
+import numpy as np
+
+import fusion_pass
+from fusion_pass.formats.openvino.devices import exact_settings
+from fusion_pass.formats.openvino.op import FusionPassSDPA
+from fusion_pass.formats.openvino.package import ov
+from fusion_pass.formats.openvino.walk import all_nodes
+from fusion_pass.op import reference
+from tests.kernels.harness import error_bound
+from tests.support import assert_close
+
+TARGETS = {"openvino": "ScaledDotProductAttention", "openvino-gpu": "FusionPassSDPA"}
+
+
+def compiled(model, device="CPU", **config):
+    return fusion_pass.compile_openvino(model, device, exact_settings(device) | config)
+
+
+def source_outputs(model, feed):
+    return compiled(model, SNIPPETS_MODE="DISABLE")(feed).to_tuple()
+
+
+def type_counts(model):
+    return Counter(node.get_type_name() for node in all_nodes(model))
+
+
+def assert_fuses(model, target, *feeds, sites=1, device="CPU", tolerance=2e-5, **options):
+    result = fusion_pass.fuse(model, target, **options)
+    assert [site.reason for site in result.report.sites] == [None] * sites, str(result.report)
+    counts = type_counts(result.model)
+    assert (counts[TARGETS[target]], counts["Softmax"]) == (sites, 0), counts
+    fused = compiled(result.model, device)
+    for feed in feeds:
+        assert_close(fused(feed).to_tuple(), source_outputs(model, feed), tolerance)
+    return result
+
+
+def op_model(attention, *, dynamic=False):
+    """The op alone, and its inputs. If `dynamic`, only the operands' last axes are fixed."""
+    parameters, arrays = [], []
+
+    def parameter(array):
+        shape = list(array.shape)
+        if dynamic:
+            shape = [-1] * (len(shape) - 1) + shape[-1:] if len(arrays) < 3 else [-1] * len(shape)
+        parameters.append(ov.opset13.parameter(shape, array.dtype))
+        arrays.append(np.array(array, order="C"))
+        return parameters[-1].output(0)
+
+    return ov.Model([FusionPassSDPA.of(attention.map(parameter))], parameters), arrays
+
+
+def with_floats(attention, dtype):
+    """With the operands in this type, and any other 16-bit tensor too."""
+    operands = [id(x) for x in attention.tensors[:3]]
+    return attention.map(
+        lambda x: x.astype(dtype) if id(x) in operands or x.dtype.itemsize == 2 else x
+    )
+
+
+def assert_matches_reference(attention, device="GPU", *, dynamic=False, **config):
+    model, arrays = op_model(attention, dynamic=dynamic)
+    got = compiled(model, device, **config)(arrays)[0]
+    want = reference.attend(attention)
+    assert got.shape == want.shape
+    np.testing.assert_allclose(got, want, rtol=0, atol=error_bound(attention), equal_nan=False)
+    return got
