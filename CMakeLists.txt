@@ -3,7 +3,8 @@ project(fusion_pass LANGUAGES CXX)
 
 option(FUSION_PASS_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
 option(FUSION_PASS_AVX512 "On x86, add the AVX-512 builds" ON)
-option(FUSION_PASS_EMULATE_512 "Add a slow build with AVX-512's tile shapes, for tests" OFF)
+# emulated512 is a slow build with AVX-512's tile shapes, for tests.
+set(FUSION_PASS_SETS "portable;avx2;avx512;avx512bf16" CACHE STRING "The CPU kernel's builds")
 
 if(NOT CMAKE_CXX_COMPILER_ID MATCHES "GNU|Clang")
   message(FATAL_ERROR "The kernels use GCC's vector extensions: build with GCC or Clang.")
@@ -39,6 +40,7 @@ add_library(fusion_pass MODULE
   ${kernels}/cuda/run.cpp
   ${kernels}/cuda/source.cpp
   ${kernels}/ort/attributes.cpp
+  ${kernels}/ort/attributes_v1.cpp
   ${kernels}/ort/bind.cpp
   ${kernels}/ort/providers.cpp
   ${kernels}/ort/register.cpp)
@@ -49,6 +51,15 @@ if(NOT APPLE)
   # and threads may still hold its code.
   target_link_options(fusion_pass PRIVATE -Wl,-z,nodelete)
 endif()
+
+# Each row of the op's table of operands becomes an initialiser in schema.h.
+set(table ${CMAKE_CURRENT_SOURCE_DIR}/fusion_pass/op/operands.txt)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${table})
+file(STRINGS ${table} rows REGEX "^[a-z]")
+list(TRANSFORM rows REPLACE " +" "\", \"")
+list(JOIN rows "\"},\n{\"" rows)
+file(CONFIGURE OUTPUT operands.inc CONTENT "{\"${rows}\"},\n")
+target_include_directories(fusion_pass PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 
 # The CUDA kernels are compiled on first use, so the library carries their source.
 file(GLOB device_files RELATIVE ${kernels} CONFIGURE_DEPENDS ${kernels}/cuda/device/*.cuh)
@@ -62,6 +73,11 @@ target_sources(fusion_pass PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/embedded.cpp)
 
 # Add the plainest first: of two copies of an inline function, the linker keeps the first.
 function(add_instruction_set name)
+  if(NOT name IN_LIST FUSION_PASS_SETS)
+    return()
+  endif()
+  string(TOUPPER ${name} flag)
+  target_compile_definitions(fusion_pass PRIVATE FUSION_PASS_${flag})
   add_library(${name} OBJECT ${kernels}/cpu/kernel.cpp)
   target_compile_definitions(${name} PRIVATE INSTRUCTION_SET=${name})
   target_compile_options(${name} PRIVATE ${ARGN})
@@ -69,24 +85,18 @@ function(add_instruction_set name)
 endfunction()
 
 add_instruction_set(portable)
-if(FUSION_PASS_EMULATE_512)
-  add_instruction_set(emulated512 -DEMULATE_512)
-  target_compile_definitions(fusion_pass PRIVATE FUSION_PASS_EMULATED512)
-endif()
+add_instruction_set(emulated512 -DEMULATE_512)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   set(avx2 -mavx2 -mfma -mf16c -mprfchw)
-  add_instruction_set(avx2 ${avx2})
-  target_compile_definitions(fusion_pass PRIVATE FUSION_PASS_X86)
-endif()
-if(TARGET avx2 AND FUSION_PASS_AVX512)
   set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
-  add_instruction_set(avx512 ${avx512})
-  target_compile_definitions(fusion_pass PRIVATE FUSION_PASS_AVX512)
+  add_instruction_set(avx2 ${avx2})
   include(CheckCXXCompilerFlag)
   check_cxx_compiler_flag(-mavx512bf16 has_bf16)
-  if(has_bf16)
+  if(FUSION_PASS_AVX512)
+    add_instruction_set(avx512 ${avx512})
+  endif()
+  if(FUSION_PASS_AVX512 AND has_bf16)
     add_instruction_set(avx512bf16 ${avx512} -mavx512bf16)
-    target_compile_definitions(fusion_pass PRIVATE FUSION_PASS_AVX512BF16)
   endif()
 endif()
 

@@ -5,7 +5,7 @@ PYTEST := PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pytest -n auto --dist worksteal
 KERNELS := $(shell find fusion_pass/kernels -name '*.cpp' -o -name '*.h' -o -name '*.cuh')
 OTHER_C := $(shell find fusion_pass/bundle tools -name '*.cpp' -o -name '*.[ch]')
 
-.PHONY: demo test test-f16 test-oldest test-install opencl onnxruntime lint format bench clean
+.PHONY: demo test test-all test-f16 test-oldest test-install opencl onnxruntime lint format bench clean
 
 demo: .venv/cpu.stamp
 	$(BIN)/fusion-pass demo
@@ -15,8 +15,12 @@ demo: .venv/cpu.stamp
 test: .venv/cpu.stamp .venv/dev.stamp
 	[ ! -f $(OPENCL)/pocl.env ] || . $(OPENCL)/pocl.env; $(PYTEST)
 
+# `make test` takes a fixed sample of the largest families of cases. This takes all of them.
+test-all: .venv/cpu.stamp .venv/dev.stamp
+	[ ! -f $(OPENCL)/pocl.env ] || . $(OPENCL)/pocl.env; $(PYTEST) --sweep
+
 test-f16: .venv/cpu.stamp .venv/dev.stamp $(OPENCL)/intel.env
-	. $(OPENCL)/intel.env; $(PYTEST) tests/openvino -m gpu_f16
+	. $(OPENCL)/intel.env; $(PYTEST) tests/formats/openvino -m gpu_f16
 
 # The oldest ONNX Runtime that pyproject.toml admits shadows the installed one. TESTS may narrow it.
 test-oldest: .venv/cpu.stamp .venv/dev.stamp build/oldest
@@ -48,12 +52,13 @@ lint: .venv/cpu.stamp .venv/dev.stamp
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/clang-format --dry-run --Werror $(KERNELS) $(OTHER_C)
+	$(BIN)/lint-imports --no-cache
+	@$(BIN)/clang-format --dry-run --Werror $(KERNELS) $(OTHER_C)
 
 format: .venv/dev.stamp
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
-	$(BIN)/clang-format -i $(KERNELS) $(OTHER_C)
+	@$(BIN)/clang-format -i $(KERNELS) $(OTHER_C)
 
 bench: .venv/cpu.stamp .venv/bench.stamp
 	$(BIN)/python -m tools.bench kernels
@@ -65,6 +70,6 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 # One stamp for each extra. The build folder is kept, so only changed kernels compile again.
-.venv/%.stamp: pyproject.toml CMakeLists.txt $(KERNELS) | $(BIN)/python
+.venv/%.stamp: pyproject.toml CMakeLists.txt fusion_pass/op/operands.txt $(KERNELS) | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[$*]" --config-settings=build-dir=build/editable
 	touch $@

@@ -1,4 +1,6 @@
+import hashlib
 import os
+from collections import defaultdict
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -18,9 +20,20 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("sweep"):
-        config.hook.pytest_deselected(items=[x for x in items if x.get_closest_marker("sweep")])
-        items[:] = [x for x in items if not x.get_closest_marker("sweep")]
+    """Of a test marked `sampled(n)`, keeps the n cases whose names have the lowest checksums."""
+    if config.getoption("sweep"):
+        return
+    cases = defaultdict(list)
+    for item in items:
+        if marker := item.get_closest_marker("sampled"):
+            cases[item.path, item.originalname, *marker.args].append(item)
+    dropped = set()
+    for (*_, count), group in cases.items():
+        dropped.update(
+            sorted(group, key=lambda x: hashlib.sha256(x.name.encode()).digest())[count:]
+        )
+    config.hook.pytest_deselected(items=list(dropped))
+    items[:] = [item for item in items if item not in dropped]
 
 
 def pytest_runtest_setup(item):

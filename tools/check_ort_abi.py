@@ -28,6 +28,8 @@ FIELDS = {
     "create": "CreateKernelV2",
     "compute": "KernelComputeV2",
     "infer_shape": "InferOutputShapeFn",
+    "least_variadic_outputs": "GetVariadicOutputMinArity",
+    "variadic_outputs_are_alike": "GetVariadicOutputHomogeneity",
     "start_version": "GetStartVersion",
     "end_version": "GetEndVersion",
 }

@@ -10,15 +10,13 @@ from dataclasses import replace
 from functools import partial
 from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import onnx
-import onnx_ir as ir
 
 from fusion_pass.errors import OptionError
 from fusion_pass.formats.onnx.convert import to_ir
-from fusion_pass.formats.onnx.op import described
+from fusion_pass.formats.onnx.op import in_view
 from fusion_pass.formats.onnx.view import read_view
 from fusion_pass.graph.names import NATIVE_OP
 from fusion_pass.graph.shapes.sizes import Size, divide
@@ -28,6 +26,9 @@ from fusion_pass.kernels.cuda.offline import SHARED_MEMORY, compile_into, varian
 from fusion_pass.op.attention import Attention, Operand
 from fusion_pass.progress import Progress
 from fusion_pass.report import Report
+
+if TYPE_CHECKING:
+    import onnx
 
 FOLDER = "cuda-kernels"  # kernels/cuda/cache.cpp looks for it beside the library
 _LENGTHS = (1, 2, 4096)  # one of each kind that the kernel tells apart
@@ -58,7 +59,7 @@ def write(
         if node.op != NATIVE_OP:
             continue
         try:
-            for call, capability in product(list(_calls(node, model)), wanted):
+            for call, capability in product(list(_calls(node)), wanted):
                 jobs |= {(variant, capability): None for variant in variants(call, capability)}
         except Unknown as reason:
             skipped.append(node.name)
@@ -80,12 +81,11 @@ def write(
     }
 
 
-def _calls(node: Node, model: onnx.ModelProto) -> Iterator[Attention[Array]]:
+def _calls(node: Node) -> Iterator[Attention[Array]]:
     """One of each kind that the op may get. An axis that is not fixed is taken not to broadcast."""
-    values = {value.name: value for value in node.operands}
-    attention = described(ir.serde.serialize_node(node.handle), model).map(values.__getitem__)
+    attention = in_view(node)
     (_, heads, queries, depth), (_, key_heads, keys, _), (_, value_heads, _, width) = (
-        _logical_sizes(node, x) for x in (attention.query, attention.key, attention.value)
+        _logical_sizes(node, x) for x in attention.matrices
     )
     if not isinstance(depth, int) or not isinstance(width, int):
         raise Unknown("its head size is known only at run time")

@@ -11,10 +11,11 @@ from fusion_pass.formats.openvino.compile import decompress
 from fusion_pass.formats.openvino.devices import device_limits, has_halves, is_gpu
 from fusion_pass.formats.openvino.gpu.device import COMMON
 from fusion_pass.formats.openvino.gpu.layer import Variant, kernels_in
-from fusion_pass.formats.openvino.op import VERSION, fused_ops
+from fusion_pass.formats.openvino.op import fused_ops
 from fusion_pass.formats.openvino.package import OvModel, release
 from fusion_pass.formats.openvino.save import save
 from fusion_pass.formats.openvino.walk import interface_names
+from fusion_pass.op.stored import VERSION
 
 MODEL = "model.xml"
 
@@ -40,7 +41,7 @@ def write(model: OvModel, folder: Path, device: str | None) -> dict[str, Any]:
         config = kernels.write(folder)
         (folder / "variants.inc").write_text("".join(map(_declaration, kernels.variants)), "utf-8")
     copy_program("openvino", folder, "extension.cpp")
-    return facts | {"op_version": int(VERSION), "opencl": {"config": config.name, **asdict(limits)}}
+    return facts | {"op_version": VERSION, "opencl": {"config": config.name, **asdict(limits)}}
 
 
 def _declaration(variant: Variant) -> str:

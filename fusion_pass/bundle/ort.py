@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fusion_pass.bundle.folder import copy_program
-from fusion_pass.formats.onnx.op import VERSION, precisions
+from fusion_pass.formats.onnx.op import precisions
 from fusion_pass.formats.onnx.save import save
 from fusion_pass.formats.onnx.sessions import OLDEST_RELEASE, installed_release
 from fusion_pass.formats.onnx.targets.standard import oldest_runtime
+from fusion_pass.graph.names import DOMAIN
 from fusion_pass.kernels.library import library_path
 
 if TYPE_CHECKING:
@@ -36,5 +37,6 @@ def write(model: onnx.ModelProto, folder: Path, target: str) -> dict[str, Any]:
     if precisions(model):
         shutil.copy(library_path(), folder / LIBRARY)
         system = f"{platform.system()} {platform.machine()} {' '.join(platform.libc_ver())}"
-        facts |= {"op_version": VERSION, "library": {"file": LIBRARY, "platform": system.strip()}}
+        version = next(x.version for x in model.opset_import if x.domain == DOMAIN)
+        facts |= {"op_version": version, "library": {"file": LIBRARY, "platform": system.strip()}}
     return facts

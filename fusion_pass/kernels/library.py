@@ -7,7 +7,6 @@ import os
 import sys
 from pathlib import Path
 
-import fusion_pass
 from fusion_pass.errors import MissingRuntimeError
 
 
@@ -20,7 +19,10 @@ def library_path() -> str:
         candidates = [Path(chosen)]
     else:
         # From inside a checkout, the sources may shadow the installed package that has the library.
-        folders = [*map(Path, fusion_pass.__path__), *(Path(p, "fusion_pass") for p in sys.path)]
+        folders = [
+            *map(Path, sys.modules["fusion_pass"].__path__),
+            *(Path(p, "fusion_pass") for p in sys.path),
+        ]
         candidates = [Path(folder, "kernels", "libfusion_pass.so") for folder in folders]
     for path in candidates:
         if path.is_file():

@@ -25,7 +25,18 @@ constexpr float kAnyScore = 0x1.fp127f;  // a source whose scores pass this is o
 constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 
 constexpr Index bytes_of(Type type) {
-  return type == Type::f32 ? 4 : type == Type::boolean ? 1 : type == Type::i64 ? 8 : 2;
+  switch (type) {
+    case Type::boolean:
+      return 1;
+    case Type::f16:
+    case Type::bf16:
+      return 2;
+    case Type::f32:
+      return 4;
+    case Type::i64:
+      return 8;
+  }
+  return 0;
 }
 
 // A tensor indexed by (batch, head, row, column). A stride is in bytes, and 0 where it broadcasts.

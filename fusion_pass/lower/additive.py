@@ -8,12 +8,14 @@ from typing import Any
 import numpy as np
 
 from fusion_pass.op.attention import ABSORBING, Action, Term
+from fusion_pass.op.features import VERSION_1
 
-LOWEST = float(np.finfo(np.float32).min)
+# What can be said with Q, K, V, a scale and one mask, unless `cannot_be_added` objects.
+ADDITIVE = VERSION_1 - {"softcap"}
 
 
 def cannot_be_added(terms: Sequence[Term[Any]]) -> str | None:
-    """What the first such term does."""
+    """Why no added mask can stand for the terms, such as "it sets masked scores to -100"."""
     for term in terms:
         if term.action is not Action.ADD and term.fill > ABSORBING:
             what = "raises low" if term.action is Action.FLOOR else "sets masked"
@@ -21,20 +23,10 @@ def cannot_be_added(terms: Sequence[Term[Any]]) -> str | None:
     return None
 
 
-def lower_bound(terms: Sequence[Term[Any]]) -> float:
-    """On the mask. Below LOWEST, it may hold -inf."""
-    least = 0.0
-    for term in terms:
-        if term.action is Action.FLOOR:
-            least = max(least, term.fill)
-        elif term.bias is not None or term.slopes is not None:
-            least = -np.inf
-        else:
-            least = min(least, term.fill if term.action is Action.REPLACE else least + term.fill)
-    return least
-
-
 def wants_zeros(terms: Sequence[Term[Any]], *, safe: bool) -> bool:
-    """For a row of -inf. Zeroing takes a pass over the output, and is not worth that merely in
-    case a bias holds -inf, when the source would then give NaN."""
+    """Whether a row of -inf must give zeros. `safe` says that it does in the source.
+
+    Zeroing takes a pass over the output. That is spared if only a bias tensor could hold -inf, and
+    the source would then give NaN.
+    """
     return safe or any(term.fill == -np.inf for term in terms)

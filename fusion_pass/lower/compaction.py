@@ -15,7 +15,9 @@ from fusion_pass.graph.recipes.expressions import BATCH, HEAD, KEY, QUERY, Algeb
 from fusion_pass.graph.recipes.recipe import Recipe
 from fusion_pass.graph.shapes.sizes import Size
 from fusion_pass.graph.view import INT64
+from fusion_pass.lower.stock_mask import CAUSAL
 from fusion_pass.op.attention import Term
+from fusion_pass.op.features import term_features
 
 OLDEST_OPSET = 11  # the first with CumSum and ScatterElements
 
@@ -38,7 +40,7 @@ def compaction(
         return None
     shape, flat = (batch, 1, 1, length), (batch * length,)
     real = recipe.expand(reduce(partial(algebra, "And"), masks), shape)
-    count = recipe.make("CumSum", [algebra.cast(real, INT64), recipe.size(KEY)], None, INT64, shape)
+    count = recipe.make("CumSum", [algebra.cast(real, INT64), recipe.size(KEY)], INT64, shape)
     position = recipe.positions(KEY, length)
     start = algebra("Mul", recipe.positions(BATCH, batch), recipe.size(length))
     # The padding fills its sequence from the end.
@@ -47,16 +49,15 @@ def compaction(
     )
     back = recipe.reshape(algebra("Add", algebra("Sub", place, recipe.size(1)), start), flat)
     rows = recipe.reshape(algebra("Add", position, start), flat)
-    forth = recipe.make("ScatterElements", [rows, back, rows], None, INT64, flat)
+    forth = recipe.make("ScatterElements", [rows, back, rows], INT64, flat)
     return Compaction(algebra("Not", recipe.reshape(real, (batch, 1, length, 1))), forth, back)
 
 
 def reordered(rows: Recipe, indices: Recipe) -> Recipe:
-    return recipe.make("Gather", [rows, indices], None, rows.dtype, rows.shape)
+    return recipe.make("Gather", [rows, indices], rows.dtype, rows.shape)
 
 
 def _only_hides(term: Term[Recipe]) -> bool:
     if term.mask and (varies(term.mask, HEAD) or varies(term.mask, QUERY)):
         return False
-    others = term.bias, term.slopes, term.offset, term.left
-    return term.hides and term.right in (None, 0) and all(part is None for part in others)
+    return term.hides and term.right in (None, 0) and term_features(term) <= CAUSAL | {"mask"}

@@ -15,11 +15,12 @@ from fusion_pass.graph.recipes.expressions import FALSE, Algebra, equals
 from fusion_pass.graph.recipes.recipe import Recipe
 from fusion_pass.graph.shapes.sizes import Size, product
 from fusion_pass.graph.view import BOOL, FLOAT32, HALVES
-from fusion_pass.lower.additive import LOWEST, wants_zeros
+from fusion_pass.lower.additive import wants_zeros
 from fusion_pass.lower.compaction import OLDEST_OPSET, compaction, reordered
 from fusion_pass.lower.stock_mask import MaskJoiner, suits_halves, with_hiding_fills
 from fusion_pass.match.site import Site
 from fusion_pass.op.attention import Layout, Operand, Term
+from fusion_pass.op.decomposition import LOWEST, split
 
 _QUERY = {"b": "b", "h": "hg", "s": "i", "d": "d"}
 _KEY = {"b": "b", "h": "h", "s": "j", "d": "d"}
@@ -28,7 +29,7 @@ _VALUE, _OUTPUT = _KEY | {"d": "e"}, _QUERY | {"d": "e"}
 
 class StockCall:
     def __init__(self, site: Site, *, halves: bool, unspecified_padding: bool, opset: int) -> None:
-        """With `halves`, 16-bit tensors may stay so."""
+        """With `halves`, 16-bit tensors may reach the op as they are, if the mask allows that."""
         attention = site.attention
         if unspecified_padding:
             attention = replace(attention, terms=with_hiding_fills(attention.terms))
@@ -38,8 +39,8 @@ class StockCall:
         halves &= attention.scales is None  # Q times such a factor might overflow
         self.dtype = site.result.dtype if halves else FLOAT32
 
-        query, key, value = map(self._split, (attention.query, attention.key, attention.value))
-        self._output = self._split(Operand(site.result, attention.output))
+        query, key, value = (split(facts, x) for x in attention.matrices)
+        self._output = split(facts, Operand(site.result, attention.output))
         batch, heads, queries, width = _sizes(self._output)
         kv_heads = facts.stretched([_sizes(key)[1], _sizes(value)[1]])
         if isinstance(heads, int) and not isinstance(kv_heads, int):  # the ops want a fixed number
@@ -92,11 +93,12 @@ class StockCall:
         return recipe.reshape(x, self._shape("b h gi j", size))
 
     def raw_output(self, spelling: str) -> Recipe:
-        """Stands for what the stock op gives."""
+        """A stand-in for the stock op's own output, which the target binds to its node."""
         return recipe.result((self._site.anchor, spelling), self.dtype, self._shape(spelling))
 
     def output(self, spelling: str) -> Recipe:
-        """With zeros where the source has them, and in the source's type and layout."""
+        """The site's result, made from the raw output: in the source's type and layout, and with
+        zeros in the rows where the source has them."""
         algebra, site, layout = self._algebra, self._site, self._output.layout
         x = self.raw_output(spelling)
         if self._compaction:
@@ -111,7 +113,7 @@ class StockCall:
         return recipe.reshape(algebra.cast(x, site.result.dtype), site.result.shape)
 
     def unspecified(self) -> Recipe | None:
-        """As `OnnxTarget.unspecified`."""
+        """A tensor like the site's result, with NaN at padded positions and 0 elsewhere."""
         padded = self._compaction.padded if self._compaction else self.mask.padded
         if padded is FALSE:
             return None
@@ -119,14 +121,6 @@ class StockCall:
         marks = (recipe.constant(x, result.dtype) for x in (float("nan"), 0))
         rows = self._algebra("Where", _stored(padded, output.layout), *marks)
         return recipe.reshape(recipe.expand(rows, output.tensor.shape), result.shape)
-
-    def _split(self, x: Operand[Recipe]) -> Operand[Recipe]:
-        """With four axes."""
-        shape, heads = x.tensor.shape, x.layout.merged_heads
-        if heads:
-            shape = (*shape[:2], heads, self._algebra.facts.quotient(shape[2], heads, exact=True))
-        shape = self._algebra.facts.resolve_all(shape)
-        return Operand(recipe.reshape(x.tensor, shape), Layout(x.layout.order))
 
     def _repeated(self, x: Operand[Recipe], heads: int) -> Operand[Recipe]:
         """With each head repeated, until there are this many."""
@@ -138,12 +132,12 @@ class StockCall:
         return replace(x, tensor=recipe.reshape(tensor, (*before, heads, *after)))
 
     def _filled(self, x: Operand[Recipe], sizes: tuple[Size, ...]) -> Operand[Recipe]:
-        """The stock ops broadcast no axis of Q, K or V."""
+        """Expanded to these sizes, since the stock ops broadcast no axis of Q, K or V."""
         tensor = self._algebra.cast(x.tensor, self.dtype)
         return replace(x, tensor=recipe.expand(tensor, [sizes[n] for n in x.layout.to_stored]))
 
     def _scaled(self, query: Operand[Recipe]) -> Operand[Recipe]:
-        """By all but the magnitude of the fixed scale."""
+        """Times the scale's sign and any run-time scale, and zeroed in the rows that need it."""
         algebra, attention = self._algebra, self.attention
         factor = recipe.constant(-1 if attention.scale < 0 else 1, FLOAT32)
         if attention.scales is not None:
@@ -152,7 +146,7 @@ class StockCall:
         if equals(factor, 1):
             return query
         inputs = [query.tensor, _stored(algebra.cast(factor, self.dtype), query.layout)]
-        return replace(query, tensor=recipe.make("Mul", inputs, None, self.dtype, inputs[0].shape))
+        return replace(query, tensor=recipe.make("Mul", inputs, self.dtype, inputs[0].shape))
 
     def _with_sink(self, x: Operand[Recipe]) -> Operand[Recipe]:
         """A sink is one more key, of zeros, whose score comes from the mask."""
@@ -173,7 +167,7 @@ class StockCall:
 
     @property
     def orders(self) -> list[str]:
-        """Of the axes of Q, K, V and the output, as the op can have them without a copy."""
+        """The order of the axes in which Q, K, V and the output are to be had without a copy."""
         return ["bshd" if self._compaction else x.order for x in self.attention.layouts]
 
     def _rearranged(self, x: Recipe, before: str, after: str) -> Recipe:
@@ -197,5 +191,5 @@ def _spelling(layout: Layout, letters: Mapping[str, str]) -> str:
 
 
 def _stored(rows: Recipe, layout: Layout) -> Recipe:
-    """What broadcasts against the scores' rows, made to do so against a tensor in this layout."""
+    """A value for each row of scores, transposed to broadcast against a tensor in this layout."""
     return recipe.transpose(rows, layout.to_stored) if rows.shape else rows

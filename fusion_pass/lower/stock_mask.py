@@ -11,22 +11,27 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from fusion_pass.graph.recipes import recipe
-from fusion_pass.graph.recipes.expressions import FALSE, KEY, QUERY, TRUE, Algebra
+from fusion_pass.graph.recipes.expressions import FALSE, Algebra
 from fusion_pass.graph.recipes.recipe import Recipe
 from fusion_pass.graph.shapes.sizes import Size
 from fusion_pass.graph.view import FLOAT32
-from fusion_pass.lower.additive import LOWEST, lower_bound
 from fusion_pass.op.attention import ABSORBING, Action, Attention, Term
+from fusion_pass.op.decomposition import (
+    LOWEST,
+    dead_rows,
+    lower_bound,
+    number,
+    with_sinks,
+    with_terms,
+)
+from fusion_pass.op.features import term_features
 
+CAUSAL = frozenset({"add", "replace", "fill", "right", "from_end"})  # of a term that a flag can be
 PADDED = -9000.0  # a query whose every key has a lower mask than this is padding
 _HALF_MINIMUM = -60000.0  # about the least float16
 _HALF_FILLS = -(2.0**17)  # down to here, a fill leaves a float32 score its 16 bits' worth
 _ABSORBED = -(2.0**99)  # just above ABSORBING
 _FLOOR = -(2.0**126)  # kernels multiply by log2(e), which the least float32 does not survive
-
-
-def _number(value: float) -> Recipe:
-    return recipe.constant(value, FLOAT32)
 
 
 @dataclass(frozen=True)
@@ -51,7 +56,7 @@ def suits_halves(terms: Sequence[Term[Recipe]]) -> bool:
     """A fill such as -1e9 rounds the scores of a hidden row, which only float32 does alike."""
     parts = [part for term in terms if term.bias for part in term.bias.walk()]
     fills = [term.fill for term in terms]
-    fills += [part.detail for part in parts if part.op == "Constant" and part.dtype == FLOAT32]
+    fills += [part.number for part in parts if part.op == "Constant" and part.dtype == FLOAT32]
     unknown = any(part.op == "Value" and part.dtype == FLOAT32 for part in parts)
     return not unknown and not any(ABSORBING < fill < _HALF_FILLS for fill in fills)
 
@@ -73,31 +78,25 @@ class MaskJoiner:
         )
         if sinks is None and not terms:
             return DenseMask(None)
-        total = self._sum(terms)
-        if causal and len(terms) == 1 and _is_bare(terms[0]):
-            return DenseMask(self._shifted(total, _number(0)), causal, only_causal=True)
-        if sinks is not None:
-            total = self._with_column(total, algebra.cast(sinks, FLOAT32))
+        total = with_terms(algebra, number(0), terms, self._queries, self._keys)
+        total = total if total.shape else recipe.reshape(total, (1, 1, 1, 1))
+        if causal and len(terms) == 1 and term_features(terms[0]) <= CAUSAL:
+            return DenseMask(self._shifted(total, number(0)), causal, only_causal=True)
+        total = with_sinks(algebra, total, sinks, self._keys)
         if unspecified_padding and hides_rows:
-            total = algebra("Max", total, _number(LOWEST))
+            total = algebra("Max", total, number(LOWEST))
             top = recipe.row_maximum(total)
-            padded = algebra("Less", top, _number(PADDED))
+            padded = algebra("Less", top, number(PADDED))
             return DenseMask(self._shifted(total, top), causal, padded=padded)
         least = lower_bound(terms) if hides_rows else 0.0
-        top = algebra("Max", recipe.row_maximum(total), _number(LOWEST))
-        absorbed = algebra("Less", top, _number(_ABSORBED)) if least < _ABSORBED else FALSE
-        shift = top if halves else algebra("Where", absorbed, top, _number(0))
-        dead = self._dead_rows(total) if least < LOWEST else FALSE
+        top = algebra("Max", recipe.row_maximum(total), number(LOWEST))
+        absorbed = algebra("Less", top, number(_ABSORBED)) if least < _ABSORBED else FALSE
+        shift = top if halves else algebra("Where", absorbed, top, number(0))
+        dead = dead_rows(algebra, total) if least < LOWEST else FALSE
         return DenseMask(self._shifted(total, shift), causal, absorbed=absorbed, dead=dead)
 
     def _shifted(self, total: Recipe, shift: Recipe) -> Recipe:
-        return self._algebra("Max", self._algebra("Sub", total, shift), _number(_FLOOR))
-
-    def _dead_rows(self, total: Recipe) -> Recipe:
-        """Some runtimes' ReduceMax never gives less than the lowest finite number."""
-        algebra = self._algebra
-        alive = algebra.cast(algebra("Not", algebra("Less", total, _number(LOWEST))), FLOAT32)
-        return algebra("Less", recipe.row_maximum(alive), _number(1))
+        return self._algebra("Max", self._algebra("Sub", total, shift), number(_FLOOR))
 
     def _is_causal(self, term: Term[Recipe]) -> bool:
         """The ops' flags agree with each other, and between releases, only for square scores."""
@@ -109,47 +108,5 @@ class MaskJoiner:
         has_own_key = self._queries == self._keys or (
             term.from_end and self._algebra.facts.at_least(self._keys, self._queries)
         )
-        is_band = term.bias is None and term.mask is None and term.offset is None
+        is_band = term_features(term) <= CAUSAL | {"floor", "left", "slopes", "absolute"}
         return has_own_key and is_band and min(term.left or 0, term.right or 0) >= 0
-
-    def _sum(self, terms: Sequence[Term[Recipe]]) -> Recipe:
-        algebra, total = self._algebra, _number(0)
-        for term in terms:
-            fill = _number(term.fill)
-            if term.action is Action.FLOOR:
-                total = algebra("Max", total, fill)
-                continue
-            keep, gain = self._keep_and_gain(term)
-            if term.action is Action.ADD:
-                total = algebra("Add", total, algebra("Where", keep, gain, fill))
-            else:
-                total = algebra("Where", keep, algebra("Add", total, gain), fill)
-        return total if total.shape else recipe.reshape(total, (1, 1, 1, 1))
-
-    def _keep_and_gain(self, term: Term[Recipe]) -> tuple[Recipe, Recipe]:
-        algebra, key = self._algebra, recipe.positions(KEY, self._keys)
-        lead = recipe.size(self._keys - self._queries if term.from_end else 0)
-        diagonal = algebra("Add", recipe.positions(QUERY, self._queries), lead)
-        diagonal = algebra("Add", diagonal, term.offset or recipe.size(0))
-        keep = term.mask or TRUE
-        if term.left is not None:
-            before = algebra("Sub", diagonal, recipe.size(term.left + 1))
-            keep = algebra("And", keep, algebra("Less", before, key))
-        if term.right is not None:
-            after = algebra("Add", diagonal, recipe.size(term.right + 1))
-            keep = algebra("And", keep, algebra("Less", key, after))
-        gain = algebra.cast(term.bias, FLOAT32) if term.bias else _number(0)
-        if term.slopes:
-            distance = algebra.cast(algebra("Sub", key, diagonal), FLOAT32)
-            distance = algebra("Abs", distance) if term.absolute else distance
-            gain = algebra("Add", gain, algebra("Mul", term.slopes, distance))
-        return keep, gain
-
-    def _with_column(self, total: Recipe, sinks: Recipe) -> Recipe:
-        rows = self._algebra.plain("Add", total, sinks, dtype=FLOAT32).shape[:KEY]
-        parts = recipe.expand(total, (*rows, self._keys)), recipe.expand(sinks, (*rows, 1))
-        return recipe.concat(parts, KEY)
-
-
-def _is_bare(term: Term[Recipe]) -> bool:
-    return term.left is None and all(tensor is None for tensor in term.tensors)

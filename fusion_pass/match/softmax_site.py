@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -36,102 +39,164 @@ class _Core:
     def second(self) -> Node:
         return self.after[-1].node
 
+    @property
+    def side(self) -> int:
+        """Which input of the second product the probabilities are."""
+        return self.after[-1].index
+
+    @property
+    def value(self) -> Value:
+        return self.second[1 - self.side]
+
+
+class _Merit(NamedTuple):
+    """How good one reading of a site is. They compare in this order."""
+
+    sparseness: int  # minus the number of S×S tensors that the op would read
+    copies_saved: int
+    reshapes_saved: int
+
+
+class _Accesses(NamedTuple):
+    """How the op reaches its three matrices and its output."""
+
+    query: Access
+    key: Access
+    value: Access
+    output: Access
+
 
 def match_softmax(softmax: Node, scope: Scope) -> Site:
+    """The best reading of the nearest product that has one. Otherwise, the first refusal."""
     if reason := softmax.attributes.get("ambiguous"):
         raise Refusal(reason)
     after = path_to_product(softmax)
-    failure: Exception | None = None
-    for first, before in paths_from_product(softmax):
-        core = _Core(softmax, first, before, after)
-        matches = []
+    failures: list[Exception] = []
+
+    @contextmanager
+    def noting_failure() -> Iterator[None]:
         try:
-            for roles in readings(softmax.graph, first, contraction(first), before):
-                try:
-                    matches.append(_match(core, roles, scope))
-                except (Refusal, Unknown) as error:
-                    failure = failure or error
+            yield
         except (Refusal, Unknown) as error:
-            failure = failure or error
+            failures.append(error)
+
+    for first, before in paths_from_product(softmax):
+        core, matches = _Core(softmax, first, before, after), []
+        with noting_failure():
+            for roles in readings(softmax.graph, first, contraction(first), before):
+                with noting_failure():
+                    matches.append(_match(core, roles, scope))
         if matches:
             return max(matches, key=lambda match: match[0])[1]
-    raise failure or Refusal("its axes cannot be split into batch and heads")
+    raise failures[0] if failures else Refusal("its axes cannot be split into batch and heads")
 
 
-def _match(core: _Core, roles: Roles, scope: Scope) -> tuple[tuple[int, ...], Site]:
-    """A site with its merit: the fewest S×S tensors left, then the most copies saved."""
-    graph, first, second = core.softmax.graph, contraction(core.first), contraction(core.second)
-    side = core.after[-1].index
+def _match(core: _Core, roles: Roles, scope: Scope) -> tuple[_Merit, Site]:
+    """The site, with the first product's axes read as `roles` has them."""
+    _require_attention(core, roles, scope)
+    coarsest, dtype = _types(core, roles)
+    scores = _folded(core, roles, scope, coarsest)
+    accesses, replacement = _accesses(core, roles, scope, scores, dtype)
+    attention = _described(core, scores, accesses)
+    site = Site(
+        core.softmax,
+        attention,
+        result=accesses.output.operand.tensor,
+        replacements=((accesses.output.stop.value, replacement),),
+        last_product=core.second,
+        early_scale=accesses.query.stop.scale * accesses.key.stop.scale,
+        safe=scores.safe or scores.nan_guard or scores.sinks is not None,
+        has_wide_scores=core.first.output.dtype == FLOAT32,
+    )
+    copies, reshapes = map(sum, zip(*(access.merit for access in accesses), strict=True))
+    return _Merit(-sum(map(is_quadratic, attention.extras)), copies, reshapes), site
+
+
+def _require_attention(core: _Core, roles: Roles, scope: Scope) -> None:
     if {core.first.output, core.second.output} & scope.claimed:
         raise Refusal("one of its products belongs to the attention before it")
-    if side > 1:
+    if core.side > 1:
         raise Refusal(f"{core.second} adds the probabilities instead of multiplying by them")
-    key, value = first.operands[1 - roles.query], second.operands[1 - side]
-    if all(x.load is not None and len(graph.shape(x)) == 2 for x in (key, value)):
+    matrices = core.first[1 - roles.query], core.value
+    if all(x.load is not None and len(scope.graph.shape(x)) == 2 for x in matrices):
         raise Refusal("both products are with stored weight matrices, as in a router")
-    coarsest = dtype = element_type(key.dtype, value.dtype)
-    if key.dtype != dtype and not all(_was(graph, x, dtype) for x in first.operands):
-        dtype = FLOAT32
 
+
+def _types(core: _Core, roles: Roles) -> tuple[DType, DType]:
+    """The coarsest type that the scores may be cast to, which is V's, and the type of the op."""
+    key, graph = core.first[1 - roles.query], core.softmax.graph
+    own = element_type(key.dtype, core.value.dtype)
+    fits = key.dtype == own or all(_was(graph, core.first[index], own) for index in (0, 1))
+    return own, own if fits else FLOAT32
+
+
+def _folded(core: _Core, roles: Roles, scope: Scope, coarsest: DType) -> Scores:
+    """What everything between the two products does to the scores."""
+    first = contraction(core.first)
     axes = tuple(roles.labels[label] for label in first.result)
     scores = Scores(scope.reader(coarsest), axes, coarsest, scale=first.factor)
     if addend := core.first.optional(2):  # Gemm
         beta = recipe.constant(core.first.attributes.get("beta", 1.0), FLOAT32)
         bias = beta if equals(beta, 0) else scores.reader.algebra("Mul", scores.read(addend), beta)
         scores = scores.then(Action.ADD, bias)
-    scores = fold_probabilities(fold_scores(scores, core.before, core.after), core.after[:-1])
+    return fold_probabilities(fold_scores(scores, core.before, core.after), core.after[:-1])
 
-    def read(which: int, names: str) -> list[Access]:
+
+def _accesses(
+    core: _Core, roles: Roles, scope: Scope, scores: Scores, dtype: DType
+) -> tuple[_Accesses, Recipe]:
+    """The farthest tensors that the op can use in place, and the recipe for what it replaces."""
+    graph, last = scope.graph, core.second
+    first, second = contraction(core.first), contraction(last)
+
+    def ways(which: int, names: str) -> list[Access]:
         operand = first.operands[which]
         own = axes_of(graph, operand, first.labels[which], roles.labels)
         return ways_to_read(scope, operand, own, names, dtype, scales=True)
 
-    value_axes, output_axes = _second_axes(graph, core.second, second, side, scores)
-    values = ways_to_read(scope, value, value_axes, "bhje", dtype, scales=False)
-    k, v = agreeing(read(1 - roles.query, "bhjd"), values)
+    value_axes, output_axes = _second_axes(graph, last, second, core.side, scores)
+    values = ways_to_read(scope, core.value, value_axes, "bhje", dtype, scales=False)
+    key, value = agreeing(ways(1 - roles.query, "bhjd"), values)
     sizes = tuple(span(tuple(p for p in flatten(output_axes) if p.role == role)) for role in "bhie")
-    q = _with_heads(read(roles.query, "bhid"), sizes[1])
-    if k.sizes[2] == 1 and v.sizes[2] != 1:
+    query = _with_heads(ways(roles.query, "bhid"), sizes[1])
+    if key.sizes[2] == 1 and value.sizes[2] != 1:
         raise Refusal("it has one key but several values")
-    last = core.second
-    plain = second.factor == 1 and not last.optional(2) and last.output.dtype == dtype
-    out, replacement = way_to_write(
-        graph, core.softmax, last.output, output_axes, sizes, dtype, follow=plain
+    is_plain_product = second.factor == 1 and not last.optional(2) and last.output.dtype == dtype
+    output, replacement = way_to_write(
+        graph, core.softmax, last.output, output_axes, sizes, dtype, follow=is_plain_product
     )
-    if not plain:
+    if not is_plain_product:
         replacement = _finished(graph, last, second.factor, replacement)
+    return _Accesses(query, key, value, output), replacement
 
-    scale, scales = _scale(scores, q, k, core.first)
+
+def _described(core: _Core, scores: Scores, accesses: _Accesses) -> Attention[Recipe]:
+    query, key, value, output = accesses
+    scale, scales = _scale(scores, query, key, core.first)
     attention = Attention(
-        q.operand,
-        k.operand,
-        v.operand,
-        out.operand.layout,
-        scale,
-        scales,
-        scores.softcap,
-        _terms(scores, k.sizes[2]),
-        scores.sinks,
-        scores.nan_guard,
+        query.operand,
+        key.operand,
+        value.operand,
+        output=output.operand.layout,
+        scale=scale,
+        scales=scales,
+        softcap=scores.softcap,
+        terms=_terms(scores, key.sizes[2]),
+        sinks=scores.sinks,
+        nan_guard=scores.nan_guard,
     )
-    attention = _keeping_sizes(graph, attention, [q.sizes, k.sizes[:1], v.sizes[:1]], sizes)
+    own_sizes = [query.sizes, key.sizes[:1], value.sizes[:1]]
+    attention = _keeping_sizes(core.softmax.graph, attention, own_sizes, output.sizes)
     if len(attention.terms) > MAX_TERMS:
         raise Refusal(f"it has more than {MAX_TERMS} biases and masks")
-    dense = sum(is_quadratic(x) for x in attention.extras)
-    merits = [access.merit for access in (q, k, v, out)]
-    replacements = ((out.stop.value, replacement),)
-    early_scale = q.stop.scale * k.stop.scale
-    site = Site(core.softmax, attention, out.operand.tensor, replacements, core.second, early_scale)
-    safe = scores.safe or scores.nan_guard or scores.sinks is not None
-    site = replace(site, safe=safe, has_wide_scores=core.first.output.dtype == FLOAT32)
-    return (-dense, *map(sum, zip(*merits, strict=True))), site
+    return attention
 
 
 def _finished(graph: Graph, node: Node, factor: float, x: Recipe) -> Recipe:
     """What the second product does after multiplying: alpha * x + beta * c, in its own type."""
 
     def apply(op: str, *inputs: Recipe) -> Recipe:
-        return recipe.make(op, inputs, None, dtype, x.shape)
+        return recipe.make(op, inputs, dtype, x.shape)
 
     def scaled(y: Recipe, number: float) -> Recipe:
         return y if number == 1 else apply("Mul", y, recipe.constant(number, dtype))

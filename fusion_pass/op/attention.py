@@ -1,15 +1,18 @@
 """The neutral description of one attention: what the matcher finds and every target lowers.
 
 `T` is whatever stands for a tensor: a recipe in a graph, or a NumPy array in the reference.
-docs/op.md specifies the meaning, and reference.py computes it.
+docs/op.md specifies the meaning, and reference.py computes it. A field that holds a tensor has a
+row of the same name in operands.txt.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Any, Generic, Literal, TypeVar
+
+from fusion_pass.op.schema import inputs_of, spec_of
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -31,11 +34,22 @@ class Layout:
         """The Transpose that takes the stored axes to batch, heads, sequence and features."""
         return [self.order.index(axis) for axis in "bhsd"]
 
+    def split(self, shape: Sequence[Any], divide: Callable[[Any, int], Any]) -> list[Any]:
+        """A stored shape with four axes: [2, 5, 32] with 4 merged heads is [2, 5, 4, 8]."""
+        heads = self.merged_heads
+        return [*shape[:2], heads, divide(shape[2], heads)] if heads else [*shape]
+
     def logical(self, shape: Sequence[Any], divide: Callable[[Any, int], Any]) -> list[Any]:
         """A stored shape as batch, heads, sequence and features."""
-        heads = self.merged_heads
-        split = [*shape[:2], heads, divide(shape[2], heads)] if heads else [*shape]
+        split = self.split(shape, divide)
         return [split[axis] for axis in self.to_logical]
+
+    def stored(self, sizes: Sequence[Any]) -> list[Any]:
+        """The inverse of `logical`. A size of None is unknown."""
+        *outer, heads, last = (sizes[axis] for axis in self.to_stored)
+        if not self.merged_heads:
+            return [*outer, heads, last]
+        return [*outer, None if last is None else self.merged_heads * last]
 
     @property
     def to_stored(self) -> list[int]:
@@ -77,10 +91,6 @@ class Term(Generic[T]):
     fill: float = 0.0
 
     @property
-    def tensors(self) -> tuple[T | None, ...]:
-        return self.bias, self.mask, self.slopes, self.offset
-
-    @property
     def hides(self) -> bool:
         """Whether a key that is not kept has no weight beside one that is, whatever the scores."""
         return self.action is not Action.FLOOR and self.fill <= ABSORBING
@@ -103,29 +113,45 @@ class Attention(Generic[T]):
     precision: Precision = "fp32"
 
     @property
-    def tensors(self) -> tuple[T | None, ...]:
-        """Every tensor, in the order of the op's inputs."""
-        operands = (self.query.tensor, self.key.tensor, self.value.tensor)
-        terms = (tensor for term in self.terms for tensor in term.tensors)
-        return (*operands, self.scales, self.sinks, *terms)
-
-    @property
-    def extras(self) -> list[T]:
-        """The tensors beside Q, K and V, all of which broadcast against the scores."""
-        return [tensor for tensor in self.tensors[3:] if tensor is not None]
+    def matrices(self) -> tuple[Operand[T], Operand[T], Operand[T]]:
+        return self.query, self.key, self.value
 
     @property
     def layouts(self) -> tuple[Layout, ...]:
         return self.query.layout, self.key.layout, self.value.layout, self.output
 
+    @property
+    def inputs(self) -> dict[str, T]:
+        """Each tensor under its name, such as "query" or "mask0", in the schema's order."""
+        found = _tensors(self, "op")
+        for number, term in enumerate(self.terms):
+            found |= {f"{name}{number}": x for name, x in _tensors(term, "term").items()}
+        return found
+
+    @property
+    def extras(self) -> list[T]:
+        """The tensors that broadcast against the scores."""
+        return [x for name, x in self.inputs.items() if spec_of(name).role == "scores"]
+
+    def with_inputs(self, tensors: Mapping[str, U]) -> Attention[U]:
+        """With these tensors, named as in `inputs`, in the places of its own."""
+        terms = tuple(_holding(x, "term", tensors, str(n)) for n, x in enumerate(self.terms))
+        result: Attention[U] = replace(_holding(self, "op", tensors), terms=terms)
+        return result
+
     def map(self, change: Callable[[T], U]) -> Attention[U]:
-        """With `change` applied to each tensor, in the order of `tensors`."""
+        """With `change` applied to each tensor, in the order of `inputs`."""
+        return self.with_inputs({name: change(x) for name, x in self.inputs.items()})
 
-        def changed(owner: Any, *names: str) -> Any:
-            present = [name for name in names if getattr(owner, name) is not None]
-            return replace(owner, **{name: change(getattr(owner, name)) for name in present})
 
-        query, key, value = (changed(x, "tensor") for x in (self.query, self.key, self.value))
-        result: Attention[U] = changed(self, "scales", "sinks")
-        terms = tuple(changed(term, "bias", "mask", "slopes", "offset") for term in self.terms)
-        return replace(result, query=query, key=key, value=value, terms=terms)
+def _tensors(holder: object, owner: str) -> dict[str, Any]:
+    held = {name: getattr(holder, name) for name in inputs_of(owner)}
+    return {k: x.tensor if isinstance(x, Operand) else x for k, x in held.items() if x is not None}
+
+
+def _holding(holder: Any, owner: str, tensors: Mapping[str, Any], suffix: str = "") -> Any:
+    changes = {}
+    for name in inputs_of(owner):
+        old, new = getattr(holder, name), tensors.get(name + suffix)
+        changes[name] = replace(old, tensor=new) if isinstance(old, Operand) else new
+    return replace(holder, **changes)

@@ -8,12 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fusion_pass.op.attention import Action, Attention, Layout, Operand, Term
+from fusion_pass.op.features import VERSION_1, require
 
 Array = NDArray[Any]
 
 
 def attend(attention: Attention[Array]) -> Array:
     """The output, in its stored layout."""
+    require(attention, VERSION_1, "the reference")
     with np.errstate(all="ignore"):
         weights = _softmax(scores(attention), attention)
         output = weights @ _per_query_head(attention.value, weights.shape[1])

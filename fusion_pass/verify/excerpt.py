@@ -53,7 +53,7 @@ class Borders:
         return any(value in self._costly for value in node.operands)
 
     def of(self, site: Site) -> Border:
-        operands = {v for x in site.attention.tensors[:3] if x for v in x.values() if not v.load}
+        operands = {v for x in site.attention.matrices for v in x.tensor.values() if not v.load}
         return Border(operands, _own_values(site), self._costly)
 
 
@@ -70,7 +70,7 @@ class Border:
 
 def _own_values(site: Site) -> set[Value]:
     """What the source computes between the tensors that the op reads and those that it replaces."""
-    read = {value for x in site.attention.tensors if x for value in x.values()}
+    read = {value for x in site.attention.inputs.values() for value in x.values()}
     own: set[Value] = set()
     stack = [old for old, _ in site.replacements]
     while stack:

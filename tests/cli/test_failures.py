@@ -60,6 +60,7 @@ main()
 
 
 @pytest.mark.parametrize("module", ["numpy", "typer", "onnx_ir", "onnxruntime", "openvino"])
+@pytest.mark.sampled(3)
 def test_ctrl_c_during_an_import_exits_130_with_no_traceback(tmp_path, module):
     onnx.save(plain_attention(), tmp_path / "model.onnx")
     output = ["out.xml", "--target", "openvino"] if module == "openvino" else ["out.onnx"]

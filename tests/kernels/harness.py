@@ -13,10 +13,10 @@ import onnx_ir as ir
 import onnxruntime
 
 import fusion_pass
-from fusion_pass.formats.onnx.op import attributes, input_names
 from fusion_pass.formats.onnx.sessions import CUDA, require_cuda
 from fusion_pass.op import reference
 from fusion_pass.op.precision import BOUNDS, Bound
+from fusion_pass.op.stored import encode
 
 CUDA_PATHS = {"cuda": "best", "cuda-sm_80": "sm_80"}
 BF16 = np.dtype(ml_dtypes.bfloat16)
@@ -25,17 +25,11 @@ OUTPUT_ROUNDING = {np.dtype(np.float32): 0, np.dtype(np.float16): 2**-11, BF16: 
 
 def op_model(attention):
     """The op alone, with no function body and no declared shapes. Also gives its feed."""
-    names = input_names(len(attention.terms))
-    feed = {
-        n: np.array(x, order="C")
-        for n, x in zip(names, attention.tensors, strict=True)
-        if x is not None
-    }
+    feed = {name: np.array(x, order="C") for name, x in attention.inputs.items()}
     values = {name: ir.val(name, ir.DataType.from_numpy(x.dtype)) for name, x in feed.items()}
-    stored = attributes(attention, feed["query"].dtype)
-    node = ir.node("SDPA", [values.get(name) for name in names], stored, domain="fusion_pass")
+    node = ir.node("SDPA", list(values.values()), encode(attention), domain="fusion_pass")
     node.outputs[0].name, node.outputs[0].type = "output", values["query"].type
-    opsets = {"": 18, "fusion_pass": 1}
+    opsets = {"": 18, "fusion_pass": 2}
     graph = ir.Graph(values.values(), node.outputs, nodes=[node], opset_imports=opsets, name="op")
     return ir.to_proto(ir.Model(graph, ir_version=8)), feed
 

@@ -1,6 +1,9 @@
 """A malformed node must give an ONNX Runtime error: never a crash, and never a stray access."""
 
+from pathlib import Path
+
 import numpy as np
+import onnx
 import pytest
 from hypothesis import given, settings
 from onnx import helper, numpy_helper
@@ -29,40 +32,70 @@ def test_the_node_that_the_others_spoil_is_valid():
     assert open_session(model).run(None, feed)[0].shape == (2, 4, 5, 8)
 
 
+def with_attribute(model, name, value):
+    attributes = next(node for node in model.graph.node if node.op_type == "SDPA").attribute
+    attributes.remove(next(attribute for attribute in attributes if attribute.name == name))
+    if value is not None:
+        attributes.append(helper.make_attribute(name, value))
+    return model
+
+
 @pytest.mark.parametrize(
     ("name", "value", "message"),
     [
-        ("query_axes", [0, 1, 2], "permutation"),
-        ("query_axes", [0, 1, 2, 3], "heads third"),
-        ("key_axes", [0, 0, 2, 3], "permutation"),
-        ("value_axes", [0, 1, 3, 2], "permutation"),
-        ("output_axes", [0, 1, -2, 3], "permutation"),
-        ("output_axes", "bhsd", "output_axes"),
-        ("merged_heads", tensor([4, 0, 0]), "4 numbers"),
-        ("merged_heads", tensor([-4, 0, 0, 0]), "out of range"),
-        ("merged_heads", tensor([5, 0, 0, 0]), "does not split into 5 heads"),
-        ("merged_heads", tensor([4, 0, 0, 0], np.int32), "wrong type"),
-        ("scale", float("nan"), "scale must be finite"),
-        ("scale", None, "cannot read attribute scale"),
-        ("softcap", -1.0, "softcap"),
+        ("layouts", "bhsd bhsd bhsd", "4 layouts"),
+        ("layouts", "bhsd,merged_heads=4 bhsd bhsd bhsd", "heads third"),
+        ("layouts", "bshd,merged_heads=5 bhsd bhsd bhsd", "does not split into 5 heads"),
+        ("layouts", "bshd,merged_heads=-4 bhsd bhsd bhsd", "out of range"),
+        ("layouts", "bshd,merged_heads=4 bbsd bhsd bhsd", "permutation"),
+        ("layouts", "bshd,merged_heads=4 bhsd bhds bhsd", "permutation"),
+        ("layouts", 3, "cannot read attribute layouts"),
+        ("settings", "scale=inf", "scale must be finite"),
+        ("settings", "scale=1x", "scale must be a number"),
+        ("settings", "softcap=-1", "softcap"),
+        ("settings", "nan_guard=2", "out of range"),
+        ("settings", "dilation=2", '"dilation" is unknown'),
+        ("settings", None, "cannot read attribute settings"),
         ("softmax_precision", "fp8", "softmax_precision"),
-        ("nan_guard", tensor([]), "one number"),
-        ("nan_guard", tensor(2), "0 or 1"),
-        ("terms", tensor([[3, 0, 0, 0, 0]]), "action"),
-        ("terms", tensor([[0, 2**62, 0, 0, 0]]), "band is out of range"),
-        ("terms", tensor([[0, 0, 0, 0]]), "5 numbers"),
-        ("fills", tensor([0] * 9, np.float32), "at most 8"),
-        ("fills", tensor([np.nan], np.float32), "NaN"),
+        ("terms", "multiply", '"multiply" is unknown'),
+        ("terms", f"add,left={2**62}", "left is out of range"),
+        ("terms", "add,fill=nan", "fill must be a number"),
+        ("terms", "add " * 9, "at most 8"),
+        ("terms", "", '"bias0" is unknown'),
+        ("inputs", "query key value", "more inputs than have names"),
+        ("inputs", "key query value", "first input must be the query"),
+        ("inputs", "query - value - - - - - -", "key is missing"),
+        ("inputs", "query key key - - - - - -", "given twice"),
+        ("outputs", "output scores", "outputs .* is unknown"),
     ],
 )
 def test_a_bad_attribute_is_named(name, value, message):
     model, feed = valid()
-    attributes = model.graph.node[0].attribute
-    attributes.remove(next(attribute for attribute in attributes if attribute.name == name))
-    if value is not None:
-        attributes.append(helper.make_attribute(name, value))
     with pytest.raises(Exception, match=f"(?s)fusion_pass::SDPA: .*{message}"):
-        open_session(model).run(None, feed)
+        open_session(with_attribute(model, name, value)).run(None, feed)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("query_axes", [0, 1, 2], "permutation"),
+        ("key_axes", [0, 0, 2, 3], "permutation"),
+        ("value_axes", [0, 1, 3, 2], "permutation"),
+        ("output_axes", [0, 1, -2, 3], "permutation"),
+        ("merged_heads", tensor([4, 0, 0]), "4 numbers"),
+        ("merged_heads", tensor([4, 0, 0, 0], np.int32), "wrong type"),
+        ("scale", float("nan"), "scale must be a number"),
+        ("scale", None, "cannot read attribute scale"),
+        ("nan_guard", tensor([]), "one number"),
+        ("terms", tensor([[3, 0, 0, 0, 0]]), "action"),
+        ("terms", tensor([[0, 0, 0, 0]]), "5 numbers"),
+    ],
+)
+def test_a_bad_attribute_of_version_1_is_named(name, value, message):
+    model = onnx.load(Path(__file__).parents[1] / "released/files/decoder.native.onnx")
+    model.ClearField("functions")
+    with pytest.raises(Exception, match=f"(?s)fusion_pass::SDPA: .*{message}"):
+        open_session(with_attribute(model, name, value))
 
 
 @pytest.mark.parametrize(

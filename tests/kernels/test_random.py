@@ -13,17 +13,20 @@ def check(isa, seed, *options, **more):
 
 
 @pytest.mark.parametrize("seed", range(400))
+@pytest.mark.sampled(400)
 def test_every_feature_matches_the_reference(isa, seed):
     check(isa, seed)
 
 
 @pytest.mark.parametrize("seed", range(400, 500))
 @pytest.mark.parametrize("precision", ["fast", "bf16", "fp16"])
+@pytest.mark.sampled(300)
 def test_every_feature_stays_within_each_modes_bound(isa, precision, seed):
     check(isa, seed, precision)
 
 
 @pytest.mark.parametrize("seed", range(128))
+@pytest.mark.sampled(120)
 def test_every_feature_holds_across_many_tiles(isa, seed):
     if seed >= 8 and not is_cuda(isa):
         pytest.skip("the reference is slow, and smaller calls already span the CPU's tiles")

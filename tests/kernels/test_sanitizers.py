@@ -1,6 +1,7 @@
 """Runs the kernel tests again on a build with AddressSanitizer and UBSan.
 
-On a CPU without AVX-512 bf16 that build has `emulated512`, so its tile shapes and pairs still run.
+That build has the widest instruction set, which has every path of the kernel; with --sweep, all of
+them. On a CPU without AVX-512 bf16 it is `emulated512`, which has the same tile shapes and pairs.
 """
 
 import os
@@ -21,14 +22,15 @@ def runtime_library(name):
     return Path(subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip())
 
 
-def test_the_kernels_make_no_stray_access_and_have_no_undefined_behaviour():
+def test_the_kernels_make_no_stray_access_and_have_no_undefined_behaviour(request):
     preload = [runtime_library("libasan.so"), runtime_library("libstdc++.so")]
     if sys.platform != "linux" or not all(path.is_absolute() for path in preload):
         pytest.skip("needs Linux, and GCC's AddressSanitizer")
+    sweeps = request.config.getoption("sweep")
+    widest = "avx512bf16" if "avx512bf16" in instruction_sets() else "emulated512"
     options = [
         "-DFUSION_PASS_SANITIZE=ON",
-        f"-DFUSION_PASS_EMULATE_512={'avx512bf16' not in instruction_sets()}",
-        f"-DFUSION_PASS_AVX512={'avx512' in instruction_sets()}",  # slow to build in vain
+        f"-DFUSION_PASS_SETS={';'.join([widest, *instruction_sets() * sweeps])}",
         "-DCMAKE_CXX_FLAGS_RELEASE=-O1",
     ]
     subprocess.run(["cmake", "-S", ROOT, "-B", BUILD, *options], check=True)
@@ -42,7 +44,8 @@ def test_the_kernels_make_no_stray_access_and_have_no_undefined_behaviour():
         Path(__file__).parent,
         "--ignore",
         __file__,
-        *("-k", "not cuda"),  # tests/cuda has the sanitizer for that
+        *("-k", "not cuda"),  # tests/kernels/cuda has the sanitizer for that
+        *["--sweep"] * sweeps,
         "--capture=sys",
         "-x",
         "-p",

@@ -85,15 +85,10 @@ def assert_same_on(target, model, *feeds):
     return result
 
 
-def cases():
-    """Every export, naming and target; outside the full sweep, two cases of each export."""
-    for index, name in enumerate(exported.names()):
-        for place, pair in enumerate(itertools.product(NAMINGS, TARGETS)):
-            is_sampled = place in (7 * index % 20, (7 * index + 11) % 20)
-            yield pytest.param(name, *pair, marks=() if is_sampled else pytest.mark.sweep)
-
-
-@pytest.mark.parametrize(("name", "naming", "target"), cases())
+@pytest.mark.sampled(30)
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("naming", NAMINGS)
+@pytest.mark.parametrize("name", exported.names())
 def test_renaming_an_exports_axes_changes_no_result(name, naming, target):
     rng, original = np.random.default_rng(zlib.crc32(name.encode())), exported.load(name)
     if target not in ONNX_TARGETS and "dynamo23" in name:

@@ -17,6 +17,7 @@ def test_the_exports_were_found():
 
 
 @pytest.mark.parametrize("name", exported.names())
+@pytest.mark.sampled(16)
 def test_every_site_is_fused_and_checked_and_the_outputs_agree(name):
     model = exported.load(name)
     result = fusion_pass.fuse(model)

@@ -8,6 +8,7 @@ from tests.support import assert_close, finite_results, op_counts, session
 
 
 @pytest.mark.parametrize("seed", range(600))
+@pytest.mark.sampled(150)
 def test_outputs_never_change_and_true_attention_is_fused(seed):
     case = spell(seed)
     result = fusion_pass.fuse(case.model, verify=seed % 4 == 0)

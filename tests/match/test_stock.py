@@ -52,6 +52,7 @@ def test_the_node_tests_were_found():
 
 
 @pytest.mark.parametrize("name", NODE_CASES)
+@pytest.mark.sampled(45)
 def test_onnx_node_tests_pass_on_our_kernel(name):
     case = CASES[name]
     if len(case.model.graph.node[0].output) == 4:
@@ -69,6 +70,7 @@ def test_onnx_node_tests_pass_on_our_kernel(name):
 @pytest.mark.parametrize(
     "name", [name for name in CASES if name.endswith("_expanded") and "bf16" not in name]
 )
+@pytest.mark.sampled(20)
 def test_the_same_tests_expanded_into_primitives_keep_their_results(name):
     case = CASES[name]
     result = fusion_pass.fuse(case.model)

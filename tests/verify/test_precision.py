@@ -21,6 +21,7 @@ LLAMA = "llama.dynamo.sdpa.tf5"
 
 @pytest.mark.parametrize("mode", BOUNDS)
 @pytest.mark.parametrize("name", [LLAMA, "llama.dynamo.sdpa.fp16.tf5", "t5.torchscript.eager.tf4"])
+@pytest.mark.sampled(4)
 def test_each_mode_is_stored_and_verified_against_its_own_bound(mode, name):
     result = fusion_pass.fuse(exported.load(name), softmax_precision=mode)
     assert (

@@ -1,199 +1,154 @@
 """The model-local function that a runtime without our library runs in place of the op.
 
-A model has one body, since some runtimes ignore a function's overload. So the body reads each
-node's attributes as data, and it covers only the features that some node of the model uses.
+A model has one body, since some runtimes ignore a function's overload. So nodes that compute
+alike form a variant, and the body chooses among the variants' decompositions by an attribute.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
 from fusion_pass.formats.onnx.builder import Builder
-from fusion_pass.formats.onnx.op import OPERANDS, TERM_COLUMNS, TERM_INPUTS, UNBOUNDED, input_names
+from fusion_pass.formats.onnx.op import described, set_inputs
+from fusion_pass.formats.onnx.view import standard_opset
 from fusion_pass.graph.names import DOMAIN, OP_TYPE, Names
-from fusion_pass.graph.view import BOOL, FLOAT32
-from fusion_pass.op.attention import Action
+from fusion_pass.graph.recipes import recipe
+from fusion_pass.graph.recipes.recipe import Recipe
+from fusion_pass.graph.recipes.writer import Writer
+from fusion_pass.graph.shapes.facts import Facts
+from fusion_pass.graph.view import FLOAT32, INT64, DType
+from fusion_pass.op import stored
+from fusion_pass.op.attention import Attention
+from fusion_pass.op.decomposition import decomposed
+from fusion_pass.op.schema import spec_of
+
+Variant = Attention[tuple[int | None, ...]]  # each tensor is the sizes that the body relies on
+
+_FOR_THE_BODY = {
+    "scale": ir.AttributeType.FLOAT,
+    "variant": ir.AttributeType.FLOAT,
+    "element_type": ir.AttributeType.INT,
+}
 
 
-def function_for(nodes: Sequence[ir.Node], opset: int) -> ir.Function:
-    """All the nodes must have the same inputs and the same number of terms."""
-    return _Body(nodes, opset).function()
+def define(model: ir.Model, calls: Mapping[ir.Node, Attention[Recipe]], names: Names) -> None:
+    """Gives the model the body for these nodes, and each node the inputs that the body declares.
+
+    A node gets placeholders for the inputs that only others use.
+    """
+    opset = standard_opset(model)
+    formal = list(dict.fromkeys(name for call in calls.values() for name in call.inputs))
+    variants: dict[Variant, int] = {}
+    meets_interface = False
+    for node, call in calls.items():
+        given, build = described(node).inputs, Builder(opset, names, node.prepend)
+        meets_interface |= any(x.is_graph_input() or x.is_graph_output() for x in given.values())
+        set_inputs(node, [given.get(name) or build.constant(0, _type(name)) for name in formal])
+        attributes: dict[str, Any] = stored.encode(call) | {
+            "inputs": " ".join(name if name in given else stored.UNUSED for name in formal),
+            "scale": float(call.scale),
+            "variant": float(variants.setdefault(_variant(call), len(variants))),
+            "element_type": int(ir.DataType.from_numpy(call.query.tensor.dtype)),
+        }
+        node.attributes.clear()
+        node.attributes.update({x.name: x for x in ir.convenience.convert_attributes(attributes)})
+    # With the shapes hidden, a branch that is not taken cannot fail shape inference, and no tensor
+    # takes over the names of an input's axes, by which ONNX Runtime would share buffers.
+    body = _Body(formal, opset, hides_shapes=meets_interface or len(variants) > 1)
+    function = body.function(list(variants))
+    model.functions[function.identifier()] = function
+    model.opset_imports[DOMAIN] = stored.VERSION
+
+
+def _type(name: str) -> DType:
+    """The type in which the body computes with an input."""
+    return np.dtype(spec_of(name).types.partition(",")[0])
+
+
+def _variant(call: Attention[Recipe]) -> Variant:
+    """The call without what the body takes at run time: its scale, lengths and float types."""
+    sizes = {name: tuple(1 if n == 1 else None for n in x.shape) for name, x in call.inputs.items()}
+    for name, x in zip(("query", "key", "value"), call.matrices, strict=True):
+        pairs = zip(x.layout.order, x.tensor.shape, strict=False)
+        sizes[name] = tuple(n if axis in "hd" and isinstance(n, int) else None for axis, n in pairs)
+    return replace(call.with_inputs(sizes), scale=1.0, precision="fp32")
 
 
 class _Body:
-    def __init__(self, nodes: Sequence[ir.Node], opset: int) -> None:
-        self._nodes = nodes
-        self._tables = np.stack([node.attributes["terms"].value.numpy() for node in nodes])
-        names = input_names(self._tables.shape[1])
-        formal = [ir.Value(name=name) for name in names[: len(nodes[0].inputs)]]
-        pairs = zip(formal, nodes[0].inputs, strict=True)
-        self._inputs = {value.name: value for value, given in pairs if given is not None}
-        self._graph = ir.Graph(formal, [], nodes=[], opset_imports={"": opset})
-        self._build = Builder(opset, Names(names), self._graph.append)
+    def __init__(self, formal: Sequence[str], opset: int, *, hides_shapes: bool) -> None:
+        self._opset, self._names, self._hides_shapes = opset, Names(formal), hides_shapes
+        values = [ir.Value(name=name) for name in formal]
+        self._graph = ir.Graph(values, [], nodes=[], opset_imports={"": opset})
+        build = self._build = Builder(opset, self._names, self._graph.append)
+        self._one = self._unforeseeable_one(values[0]) if hides_shapes else None
+        self._inputs = {
+            name: self._hidden(build, build.cast(value, _type(name)))
+            for name, value in zip(formal, values, strict=True)
+        }
+        self._inputs["query"] = build("Mul", self._inputs["query"], self._number("scale"))
 
-    def function(self) -> ir.Function:
-        build = self._build
-        query, key, value = (self._operand(index) for index in range(3))
-        key, value = self._repeat_heads(key, query), self._repeat_heads(value, query)
-        query = build("Mul", query, self._number("scale"))
-        scores = build("MatMul", query, build("Transpose", key, perm=[0, 1, 3, 2]))
-        if "scales" in self._inputs:
-            scores = build("Mul", scores, self._inputs["scales"])
-        if any(node.attributes["softcap"].value for node in self._nodes):
-            scores = self._capped(scores)
-        for index in range(self._tables.shape[1]):
-            scores = self._term(index, scores)
-        output = self._stored(build("MatMul", self._softmax(scores), value))
-        output.name = "output"
-        self._graph.outputs.append(output)
-        declared = [ir.Attr(a.name, a.type, None) for a in self._nodes[0].attributes.values()]
+    def function(self, variants: Sequence[Variant]) -> ir.Function:
+        output = self._choice(self._build, variants, 0)
+        self._graph.outputs.append(self._build("Cast", output, to=_reference("to", "element_type")))
+        kinds = dict.fromkeys(stored.NAMES, ir.AttributeType.STRING) | _FOR_THE_BODY
+        declared = [ir.Attr(name, kind, None) for name, kind in kinds.items()]
         return ir.Function(DOMAIN, OP_TYPE, graph=self._graph, attributes=declared)
 
-    def _refer(self, op: str, *inputs: ir.Value, **references: str) -> ir.Value:
-        """A node whose attributes are those of the calling node."""
-        own = self._nodes[0].attributes
-        attributes = {
-            key: ir.RefAttr(key, name, own[name].type) for key, name in references.items()
-        }
-        return self._build(op, *inputs, **attributes)  # type: ignore[arg-type]
-
-    def _tensor(self, name: str) -> ir.Value:
-        if self._build.opset < 9:  # a Constant holds only floats, and all the nodes agree
-            array = self._nodes[0].attributes[name].value.numpy()
-            return self._build.constant(array, array.dtype)
-        return self._refer("Constant", value=name)
-
-    def _number(self, name: str) -> ir.Value:
-        if self._build.opset >= 12:
-            return self._refer("Constant", value_float=name)
-        return self._build("Neg", self._refer("LeakyRelu", self._float(-1), alpha=name))
-
-    def _float(self, number: Any) -> ir.Value:
-        return self._build.constant(number, FLOAT32)
-
-    def _reshape(self, x: ir.Value, *parts: ir.Value) -> ir.Value:
-        """Without the Abs, ONNX Runtime turns one part into -1, which fails on an empty batch."""
-        return self._build("Reshape", x, self._build("Abs", self._build.join(*parts)))
-
-    def _merged(self, index: int) -> tuple[ir.Value, ir.Value]:
-        """An operand's merged_heads, and that as 0 or 1."""
-        build = self._build
-        heads = build.pick(self._tensor("merged_heads"), [index])
-        return heads, build.cast(build.cast(heads, BOOL), np.dtype(np.int64))
-
-    def _operand(self, index: int) -> ir.Value:
-        build, name = self._build, OPERANDS[index]
-        x = self._inputs[name]
-        heads, is_merged = self._merged(index)
-        divisor = build("Add", heads, build("Sub", build.constant([1]), is_merged))
-        kept = build.join(build.constant([0, 1]), build("Sub", build.constant([3]), is_merged))
-        # The Div also hides the names of the input's axes. Exports give one name to axes that
-        # differ, and ONNX Runtime would then try to share a buffer between Q and K.
-        sizes = build(
-            "Div",
-            build("Gather", build("Shape", x), kept),
-            build.join(build.constant([1, 1]), divisor),
+    def _choice(self, build: Builder, variants: Sequence[Variant], first: int) -> ir.Value:
+        """The output of whichever variant the node names. They are numbered from `first`."""
+        if len(variants) == 1:
+            return self._decomposed(build, variants[0])
+        half = len(variants) // 2
+        branches: dict[str, Any] = {}
+        for name, start, end in (("then_branch", 0, half), ("else_branch", half, None)):
+            branch = branches[name] = ir.Graph([], [], nodes=[], name=self._names.fresh(name))
+            inner = Builder(self._opset, self._names, branch.append)
+            output = self._choice(inner, variants[start:end], first + start)
+            branch.outputs.append(self._hidden(inner, output))
+        is_early = build(
+            "Less", self._number("variant", build), build.constant(first + half, FLOAT32)
         )
-        # If `heads` is 0, the third axis stays as it is.
-        x = self._reshape(x, build.pick(sizes, [0, 1]), heads, build.pick(sizes, [2]))
-        return self._refer("Transpose", build.cast(x, FLOAT32), perm=f"{name}_axes")
+        return build("If", is_early, **branches)
 
-    def _repeat_heads(self, x: ir.Value, query: ir.Value) -> ir.Value:
+    def _decomposed(self, build: Builder, variant: Variant) -> ir.Value:
+        facts = Facts()
+        outside = partial(recipe.outside, facts)
+        inputs = {k: outside(self._inputs[k], _type(k), x) for k, x in variant.inputs.items()}
+        # Opset 9 is the first with Where, so an older source cannot have had a guard either.
+        output = decomposed(facts, variant.with_inputs(inputs), guards=self._opset >= 9)
+        return Writer(build, may_be_empty=True).write(output)
+
+    def _number(self, name: str, build: Builder | None = None) -> ir.Value:
+        """One of the node's float attributes, which a Constant can refer to only from opset 12."""
+        build = build or self._build
+        if self._opset >= 12:
+            return build("Constant", value_float=_reference("value_float", name))
+        minus_one = build.constant(-1, FLOAT32)
+        return build("Neg", build("LeakyRelu", minus_one, alpha=_reference("alpha", name)))
+
+    def _unforeseeable_one(self, x: ir.Value) -> ir.Value:
+        """[1], made from none of a tensor's elements, so that no optimiser can fold it."""
         build = self._build
-        shape, heads = build("Shape", x), build.pick(build("Shape", query), [1])
-        group, ones = build("Div", heads, build.pick(shape, [1])), build.constant([1, 1])
-        x = build("Tile", build.with_axes("Unsqueeze", x, [2]), build.join(ones, group, ones))
-        x = self._reshape(x, build.constant([0]), heads, build.constant([1, 0, 0]))
-        return build.with_axes("Squeeze", x, [2])
+        flat, none = build("Reshape", x, build.constant([-1])), build.constant([0])
+        if self._opset >= 10:
+            nothing = build("Slice", flat, none, none)
+        else:
+            nothing = build("Slice", flat, starts=[0], ends=[0])
+        padded = build.join(build.cast(nothing, FLOAT32), build.constant([1], FLOAT32))
+        return build.cast(padded, INT64)
 
-    def _stored(self, x: ir.Value) -> ir.Value:
-        build = self._build
-        x = self._refer("Transpose", x, perm="output_axes")
-        heads, is_merged = self._merged(3)
-        factor = build("Add", heads, build("Sub", build.constant([1]), is_merged))
-        zeros = build("Tile", build.constant([0]), build("Sub", build.constant([3]), is_merged))
-        last = build("Mul", build.pick(build("Shape", x), [3]), factor)
-        return self._refer("Cast", self._reshape(x, zeros, last), to="element_type")
+    def _hidden(self, build: Builder, x: ir.Value) -> ir.Value:
+        """The same tensor, of a rank that only the run can tell."""
+        if self._one is None:
+            return x
+        return build("Reshape", x, build("Tile", build("Shape", x), self._one))
 
-    def _capped(self, scores: ir.Value) -> ir.Value:
-        build, cap = self._build, self._number("softcap")
-        capped = build("Mul", build("Tanh", build("Div", scores, cap)), cap)
-        if all(node.attributes["softcap"].value for node in self._nodes):
-            return capped
-        return build("Where", build.cast(cap, BOOL), capped, scores)
 
-    def _term(self, index: int, scores: ir.Value) -> ir.Value:
-        build = self._build
-        bias, mask, slopes, offset = (self._inputs.get(f"{name}{index}") for name in TERM_INPUTS)
-        used = dict(zip(TERM_COLUMNS, self._tables[:, index].T, strict=True))
-        row = build.pick(self._tensor("terms"), index)
-        fill = build.pick(self._tensor("fills"), index)
-
-        def column(name: str) -> ir.Value:
-            return build.pick(row, TERM_COLUMNS.index(name))
-
-        def acts(action: Action, result: ir.Value, otherwise: ir.Value) -> ir.Value:
-            if (used["action"] == action).all():
-                return result
-            chosen = build("Equal", column("action"), build.constant(action))
-            return build("Where", chosen, result, otherwise)
-
-        gain = None if bias is None else build.cast(bias, FLOAT32)
-        sides = [side for side in ("left", "right") if (used[side] != UNBOUNDED).any()]
-        if sides or slopes is not None:
-            distance = self._distance(scores, column("from_end"), offset)
-            for side in sides:
-                signed = build("Neg", distance) if side == "left" else distance
-                within = build("Not", build("Greater", signed, build.cast(column(side), FLOAT32)))
-                mask = within if mask is None else build("And", mask, within)
-            if slopes is not None:
-                absolute = build.cast(column("absolute"), BOOL)
-                ramp = build(
-                    "Mul", slopes, build("Where", absolute, build("Abs", distance), distance)
-                )
-                gain = ramp if gain is None else build("Add", gain, ramp)
-
-        after = scores if gain is None else build("Add", scores, gain)
-        if mask is not None and (used["action"] == Action.REPLACE).any():
-            after = build(
-                "Where", mask, after, acts(Action.REPLACE, fill, build("Add", scores, fill))
-            )
-        elif mask is not None:
-            inside = self._float(0) if gain is None else gain
-            after = build("Add", scores, build("Where", mask, inside, fill))
-        if (used["action"] == Action.FLOOR).any():
-            after = build("Max", after, acts(Action.FLOOR, fill, self._float(-np.inf)))
-        return after
-
-    def _distance(self, scores: ir.Value, from_end: ir.Value, offset: ir.Value | None) -> ir.Value:
-        build, shape = self._build, self._build("Shape", scores)
-        queries, keys, one = build.pick(shape, [2]), build.pick(shape, [3]), build.constant([1])
-        for x in list(self._inputs.values())[3:]:  # one query may be broadcast over their rows
-            rows = build.pick(build.join(one, one, build("Shape", x)), [-2])
-            queries = build("Where", build.cast(build("Sub", rows, one), BOOL), rows, queries)
-        diagonal = build("Mul", build("Sub", keys, queries), from_end)
-        diagonal = build("Add", build.with_axes("Unsqueeze", build.arange(queries), [1]), diagonal)
-        if offset is not None:
-            diagonal = build("Add", diagonal, offset)
-        return build.cast(build("Sub", build.arange(keys), diagonal), FLOAT32)
-
-    def _softmax(self, scores: ir.Value) -> ir.Value:
-        build = self._build
-        weights = build("Softmax", scores, axis=3)
-        if build.opset < 9:  # which has no Where, so the source cannot have had a guard either
-            return weights
-        top = build.with_axes("ReduceMax", scores, [3])
-        if (sinks := self._inputs.get("sinks")) is not None:
-            # A sink only adds to the denominator.
-            total = build.with_axes("ReduceSum", build("Exp", build("Sub", scores, top)), [3])
-            odds = build("Div", build("Exp", build("Sub", sinks, top)), total)
-            weights = build("Div", weights, build("Add", odds, self._float(1)))
-        dead = build("Less", top, self._float(np.finfo(FLOAT32).min))
-        if any(node.attributes["nan_guard"].value.numpy() for node in self._nodes):
-            guard = build.cast(self._tensor("nan_guard"), BOOL)
-            dead = build("Or", dead, build("And", build("IsNaN", weights), guard))
-        return build("Where", dead, self._float(0), weights)
+def _reference(name: str, attribute: str) -> ir.Attr:
+    return ir.RefAttr(name, attribute, _FOR_THE_BODY[attribute])

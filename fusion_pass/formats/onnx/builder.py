@@ -25,11 +25,11 @@ class Builder:
         *inputs: ir.Value | None,
         domain: str = "",
         label: str | None = None,
-        outputs: int = 1,
+        output_count: int = 1,
         **attributes: Any,
     ) -> ir.Value:
         name = self._names.fresh(label or op)
-        node = ir.node(op, inputs, attributes, domain=domain, name=name, num_outputs=outputs)
+        node = ir.node(op, inputs, attributes, domain=domain, name=name, num_outputs=output_count)
         for index, output in enumerate(node.outputs):
             output.name = self._names.fresh("unused") if index else name
         self._place(node)

@@ -27,6 +27,7 @@ from fusion_pass.formats.onnx.view import read_view
 from fusion_pass.formats.sources import ModelSource, name_of
 from fusion_pass.graph.view import Node
 from fusion_pass.match.site import Site
+from fusion_pass.op.features import refusal
 
 # Each is given the model, and whether the outputs at padded positions are unspecified.
 ONNX_TARGETS: dict[str, Callable[[ir.Model, bool], OnnxTarget]] = {
@@ -42,10 +43,13 @@ ONNX_TARGETS: dict[str, Callable[[ir.Model, bool], OnnxTarget]] = {
 
 class OnnxDraft:
     def __init__(self, source: ModelSource, target: str, unspecified_padding: bool) -> None:
+        # The model has three forms. The matcher reads the view, and the editor changes the onnx-ir
+        # model. The proto is what was loaded, until `rewrite` makes it what is to be saved.
         self._proto = load(source)
         self._model = to_ir(self._proto, name_of(source))
         self.view = read_view(self._model)
-        self.target, self._target = target, ONNX_TARGETS[target](self._model, unspecified_padding)
+        self.target = target
+        self._target = ONNX_TARGETS[target](self._model, unspecified_padding)
         self.masks = self._target.masks
         ours = len(precisions(self._proto))
         if ours and not self._target.runs_our_kernel:
@@ -53,12 +57,12 @@ class OnnxDraft:
                 f"{name_of(source)}: holds our own op, which cannot become a stock one; "
                 "fuse the original, or choose the target native"
             )
-        settled = sum(map(self.is_settled, self.view.all_nodes()))
-        self.fused_already = ours + settled
+        self.fused_already = ours + sum(map(self.is_settled, self.view.all_nodes()))
         self._notes: dict[Node, list[str]] = {}
 
     def obstacle(self, site: Site) -> str | None:
-        return self._target.obstacle(site)
+        unknown = refusal(site.attention, self._target.accepts, f"the target {self.target}")
+        return unknown or self._target.obstacle(site)
 
     def is_settled(self, anchor: Node) -> bool:
         return self._target.is_settled(anchor)
@@ -68,25 +72,37 @@ class OnnxDraft:
 
     def rewrite(self, sites: Sequence[Site], *, evidence: bool) -> Evidence | None:
         editor = Editor(self._model, self.view)
-        if not evidence:
-            self._lower(editor, sites)
-            self._commit(editor)
-            return None
-        marks = ((site, self._target.unspecified(site)) for site in sites)
-        blanks = {site.output.name: write_blank(editor, site, x) for site, x in marks if x}
+        if evidence:
+            return self._rewrite_with_evidence(editor, sites)
+        self._lower(editor, sites)
+        self._commit(editor)
+        return None
+
+    def _rewrite_with_evidence(self, editor: Editor, sites: Sequence[Site]) -> Evidence:
+        """Also gives the model before and after, and each site's excerpt of both.
+
+        Where a site's output is unspecified, both models get zeros there. The nodes that find those
+        places are written first, and stay until both models have been copied.
+        """
+        library, notes = self._library()
+        blanks = {}
+        for site in sites:
+            if unspecified := self._target.unspecified(site):
+                blanks[site.output.name] = write_blank(editor, site, unspecified)
         before = blanked(to_proto(self._model, self._proto), blanks)
-        lowered, (library, notes) = self._lower(editor, sites), self._library()
+
+        # Until the commit, the old nodes and the new stand side by side, and both can be cut out.
+        lowered = self._lower(editor, sites)
         cutter = OnnxExcerpts(editor, self.view, blanks, self._target.complete, library=library)
         excerpts = [cutter.cut(*item) for item in lowered]
-        self._commit(editor, [value for blank in blanks.values() for value in blank])
-        source, fused = (
-            OnnxSubject(before, library),
-            OnnxSubject(blanked(self._proto, blanks), library),
-        )
+        self._commit(editor, keep=[value for blank in blanks.values() for value in blank])
+        after = blanked(self._proto, blanks)
+
         if blanks:
             editor.remove_dead()
             self._proto = to_proto(self._model, self._proto)
-        return Evidence(source, fused, excerpts, faster_modes() if library else [], notes)
+        subjects = OnnxSubject(before, library), OnnxSubject(after, library)
+        return Evidence(*subjects, excerpts, faster_modes() if library else [], notes)
 
     def _lower(
         self, editor: Editor, sites: Sequence[Site]

@@ -10,10 +10,10 @@ from fusion_pass.formats.onnx.builder import Builder
 from fusion_pass.formats.onnx.convert import defined_in
 from fusion_pass.formats.onnx.view import live_nodes, standard_opset
 from fusion_pass.graph.names import PREFIX, Names
+from fusion_pass.graph.recipes.detach import detached
 from fusion_pass.graph.recipes.recipe import Recipe
 from fusion_pass.graph.recipes.writer import Writer
-from fusion_pass.graph.shapes.sizes import sources
-from fusion_pass.graph.view import DATA_INPUTS, Graph, Node, Value
+from fusion_pass.graph.view import Graph, Node, Value
 
 
 def fresh_names(model: ir.Model) -> Names:
@@ -33,7 +33,7 @@ class Editor:
     """New nodes sit beside the old ones, so that the two can be compared, until `commit`."""
 
     def __init__(self, model: ir.Model, view: Graph) -> None:
-        self.model, self._view, self._names = model, view, fresh_names(model)
+        self.model, self.view, self.names = model, view, fresh_names(model)
         self._writers: dict[Graph, Writer[ir.Value]] = {}
         self._builders: dict[ir.Graph, Builder] = {}
         self._swaps: list[tuple[ir.Value, ir.Value]] = []
@@ -48,7 +48,7 @@ class Editor:
         graph = node.graph
         assert graph is not None
         if graph not in self._builders:
-            self._builders[graph] = Builder(standard_opset(self.model), self._names, graph.append)
+            self._builders[graph] = Builder(standard_opset(self.model), self.names, graph.append)
         return self._builders[graph]
 
     def replace(self, old: Value, new: Recipe) -> ir.Value:
@@ -87,28 +87,18 @@ class Editor:
             new.doc_string = old.doc_string
             new.metadata_props.update(old.metadata_props)
             ir.convenience.replace_all_uses_with(old, new, replace_graph_outputs=True)
-            name, old.name = old.name, self._names.fresh("replaced")
+            name, old.name = old.name, self.names.fresh("replaced")
             new.name = name
             for writer in self._writers.values():
                 writer.moved[old] = new
         self._swaps.clear()
 
     def _detach_shapes(self) -> None:
-        """Frees each tensor, such as a mask, that only its shape or its type would keep alive."""
         needed = live_nodes(self.model.graph, data_only=True)
-        for node in self._view.all_nodes():
-            if node.op not in DATA_INPUTS or node.handle not in needed:
-                continue
-            source, output = node.handle.inputs[-1].producer(), node.output
-            if source is None or source in needed:
-                continue
-            writer = self.writer(node)
-            if node.op == "CastLike" and output.dtype is not None:
-                new = writer.build.cast(node.handle.inputs[0], output.dtype)
-                self._swaps.append((output.handle, new))
-            elif node.op == "Shape" and output.content is not None:
-                sizes = node.graph.elements(output)
-                if not any(node[0] in sources(size) for size in sizes):
-                    self._swaps.append(
-                        (output.handle, writer.build("Identity", writer.sizes(sizes)))
-                    )
+
+        def is_last_reader(node: Node) -> bool:
+            source = node.handle.inputs[-1].producer() if node.handle in needed else None
+            return source is not None and source not in needed
+
+        found = detached(self.view, is_last_reader, self.writer)
+        self._swaps += [(node.output.handle, new) for node, new in found]

@@ -46,7 +46,7 @@ _IMPOSTORS = {
 
 
 def load(model: ModelSource) -> onnx.ModelProto:
-    """A checked proto that the caller owns."""
+    """The model as a proto that the caller may change. Raises ModelError if it is no model."""
     if isinstance(model, onnx.ModelProto):
         if next(external_tensors(model), None) is not None:
             raise ModelError("the model's external weights are not loaded; pass its path instead")
@@ -75,6 +75,7 @@ def source_weights(model: Path) -> set[Path]:
 
 
 def _from_ir(model: ir.Model) -> onnx.ModelProto:
+    """An onnx-ir model as a proto. Each external weight is looked for in its own base folder."""
     try:
         proto: onnx.ModelProto = ir.to_proto(model)
     except Exception as error:  # onnx-ir wraps whatever went wrong
@@ -91,6 +92,7 @@ def _from_ir(model: ir.Model) -> onnx.ModelProto:
 
 
 def _impostor(head: bytes) -> str | None:
+    """What a file with these first bytes is instead of ONNX, such as "is an HTML page; ..."."""
     if not head:
         return "is empty"
     if head[8:10] == b'{"' and head[4:8] == bytes(4):
@@ -120,6 +122,8 @@ def _parse(path: Path) -> onnx.ModelProto:
 
 
 def _locate(tensor: onnx.TensorProto, model: Path) -> None:
+    """Checks an external tensor's file, and gives the tensor its absolute path, or a small one its
+    bytes. `model` is the file that names it."""
     try:
         stated = extent(tensor)
         if min(stated.offset, stated.length) < 0 or stated.length != tensor_bytes(tensor):

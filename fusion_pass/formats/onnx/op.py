@@ -1,105 +1,102 @@
-"""fusion_pass::SDPA as a stored format: its attributes, and the order of its inputs.
-
-docs/op.md is the specification, and kernels/ort/attributes.cpp the other reader. Numbers that the
-function body computes with are tensor attributes, as those alone become tensors in every opset.
-"""
+"""fusion_pass::SDPA as an ONNX node. docs/op.md is the specification."""
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import numpy as np
 import onnx
 import onnx_ir as ir
 
 from fusion_pass.errors import ModelError
 from fusion_pass.formats.onnx.proto import all_nodes, copy
-from fusion_pass.graph.names import DOMAIN, OP_TYPE
-from fusion_pass.graph.view import DType
-from fusion_pass.op.attention import Action, Attention, Layout, Operand, Term
+from fusion_pass.graph.names import DOMAIN, NATIVE_OP, OP_TYPE
+from fusion_pass.graph.shapes.rules import Inferred, infers
+from fusion_pass.graph.view import Node, Unknown, Value
+from fusion_pass.op import stored
+from fusion_pass.op.attention import Action, Attention
+from fusion_pass.op.decomposition import output_shape
 
-VERSION = 1
-UNBOUNDED = 2**60
-
-OPERANDS = ("query", "key", "value")
-TERM_INPUTS = ("bias", "mask", "slopes", "offset")
-TERM_COLUMNS = ("action", "left", "right", "from_end", "absolute")
+_OPEN_SIDE = 2**60  # of a band, in version 1
 
 
-def input_names(terms: int) -> list[str]:
-    per_term = [f"{name}{index}" for index in range(terms) for name in TERM_INPUTS]
-    return [*OPERANDS, "scales", "sinks", *per_term]
+def is_ours(node: ir.Node | onnx.NodeProto) -> bool:
+    return (node.domain, node.op_type) == (DOMAIN, OP_TYPE)
 
 
-def attributes(attention: Attention[Any], dtype: DType) -> dict[str, Any]:
-    layouts = attention.layouts[:3]
-    rows = [
-        [term.action, _bound(term.left), _bound(term.right), term.from_end, term.absolute]
-        for term in attention.terms
-    ]
-    merged = [layout.merged_heads for layout in attention.layouts]
-    return {
-        **{f"{name}_axes": x.to_logical for name, x in zip(OPERANDS, layouts, strict=True)},
-        "output_axes": attention.output.to_stored,
-        "merged_heads": ir.tensor(np.array(merged, np.int64)),
-        "element_type": int(ir.DataType.from_numpy(dtype)),
-        "scale": float(attention.scale),
-        "softcap": float(attention.softcap),
-        "terms": ir.tensor(np.array(rows, np.int64).reshape(-1, len(TERM_COLUMNS))),
-        "fills": ir.tensor(np.array([term.fill for term in attention.terms], np.float32)),
-        "nan_guard": ir.tensor(np.array(attention.nan_guard, np.int64)),
-        "softmax_precision": attention.precision,
-    }
+def is_newer(model: ir.Model) -> bool:
+    """The import alone means nothing: ONNX Runtime saves one for every domain that it has seen."""
+    has_op = any(map(is_ours, model.graph.all_nodes()))
+    return has_op and model.opset_imports.get(DOMAIN, 0) > stored.VERSION
 
 
-def _bound(bound: int | None) -> int:
-    return UNBOUNDED if bound is None else bound
-
-
-def described(node: onnx.NodeProto, proto: onnx.ModelProto) -> Attention[str]:
-    """The inverse of `attributes`, with the names of the node's inputs for tensors."""
-    if any(x.domain == DOMAIN and x.version != VERSION for x in proto.opset_import):
-        raise ModelError("the model was fused by a newer release of fusion-pass")
+def described(node: ir.Node) -> Attention[ir.Value]:
+    """What a node of either version computes."""
+    attributes = {name: attribute.value for name, attribute in node.attributes.items()}
     try:
-        stored = {a.name: onnx.helper.get_attribute_value(a) for a in node.attribute}
-        heads, table, fills, guard = (
-            onnx.numpy_helper.to_array(stored[name]).tolist()
-            for name in ("merged_heads", "terms", "fills", "nan_guard")
-        )
-        given = (name or None for name in node.input)
-        inputs = dict(zip(input_names(len(table)), given, strict=False))
-        orders = ["".join("bhsd"[stored[f"{x}_axes"].index(i)] for i in range(4)) for x in OPERANDS]
-        layouts = map(Layout, orders, heads)
-        query, key, value = map(Operand, node.input[:3], layouts)
-        terms = [
-            Term(
-                bias=inputs.get(f"bias{index}"),
-                mask=inputs.get(f"mask{index}"),
-                slopes=inputs.get(f"slopes{index}"),
-                offset=inputs.get(f"offset{index}"),
-                left=None if left == UNBOUNDED else left,
-                right=None if right == UNBOUNDED else right,
-                from_end=bool(from_end),
-                absolute=bool(absolute),
-                action=Action(action),
-                fill=fills[index],
-            )
-            for index, (action, left, right, from_end, absolute) in enumerate(table)
-        ]
-        return Attention(
-            *(query, key, value),
-            output=Layout("".join("bhsd"[axis] for axis in stored["output_axes"]), heads[3]),
-            scale=stored["scale"],
-            scales=inputs.get("scales"),
-            softcap=stored["softcap"],
-            terms=tuple(terms),
-            sinks=inputs.get("sinks"),
-            nan_guard=bool(guard),
-            precision=stored["softmax_precision"].decode(),
-        )
+        if "inputs" not in attributes:
+            attributes |= _from_version_1(attributes, [x is not None for x in node.inputs])
+        attention: Attention[Any] = stored.decode(attributes, node.inputs)
     except (LookupError, TypeError, ValueError, AttributeError) as error:
-        raise ModelError(f'the fused op "{node.name}" is malformed') from error
+        raise ModelError(f'the fused op "{node.name}" is malformed: {error}') from error
+    return attention
+
+
+def in_view(node: Node) -> Attention[Value]:
+    values = {value.handle: value for value in node.operands}
+    return described(node.handle).map(values.__getitem__)
+
+
+@infers(NATIVE_OP)
+def _output(node: Node) -> Inferred:
+    try:
+        shapes = in_view(node).map(node.graph.shape)
+    except ModelError as error:
+        raise Unknown(str(error)) from error
+    return Inferred(node[0].dtype, output_shape(node.graph.facts, shapes))
+
+
+def _from_version_1(attributes: Mapping[str, Any], present: list[bool]) -> dict[str, str]:
+    """Its inputs go by position, and its layouts and terms are numbers."""
+    heads, table, fills, guard = (
+        attributes[name].numpy().tolist()
+        for name in ("merged_heads", "terms", "fills", "nan_guard")
+    )
+    names = ["query", "key", "value", "scales", "sinks"]
+    orders = [
+        "".join("bhsd"[attributes[f"{x}_axes"].index(i)] for i in range(4)) for x in names[:3]
+    ]
+    orders.append("".join("bhsd"[axis] for axis in attributes["output_axes"]))
+    names += [f"{x}{n}" for n in range(len(table)) for x in ("bias", "mask", "slopes", "offset")]
+    terms = [
+        [Action(action).name.lower(), *("" if x == _OPEN_SIDE else x for x in rest), fill]
+        for (action, *rest), fill in zip(table, fills, strict=True)
+    ]
+    return stored.from_version_1(
+        " ".join(names[i] if is_there else stored.UNUSED for i, is_there in enumerate(present)),
+        list(zip(orders, heads, strict=True)),
+        terms,
+        **{"scale": attributes["scale"], "softcap": attributes["softcap"], "nan_guard": guard},
+    )
+
+
+def for_openvino(model: ir.Model, attribute: str) -> None:
+    """Leaves each op the inputs that it reads, and its attributes as one JSON string."""
+    if is_newer(model):
+        raise ModelError(stored.NEWER)
+    for node in filter(is_ours, model.graph.all_nodes()):
+        attention = described(node)
+        set_inputs(node, list(attention.inputs.values()))
+        node.attributes.clear()
+        node.attributes.add(ir.AttrString(attribute, json.dumps(stored.encode(attention))))
+    model.functions.clear()
+
+
+def set_inputs(node: ir.Node, inputs: list[ir.Value]) -> None:
+    node.resize_inputs(len(inputs))
+    for index, value in enumerate(inputs):
+        node.replace_input_with(index, value)
 
 
 def precisions(proto: onnx.ModelProto) -> list[str]:
@@ -118,5 +115,5 @@ def with_precisions(proto: onnx.ModelProto, modes: Mapping[str, str]) -> onnx.Mo
 
 def _precision_attributes(proto: onnx.ModelProto) -> Iterator[tuple[str, onnx.AttributeProto]]:
     for node in all_nodes(proto):
-        if (node.domain, node.op_type) == (DOMAIN, OP_TYPE):
+        if is_ours(node):
             yield from ((node.name, a) for a in node.attribute if a.name == "softmax_precision")

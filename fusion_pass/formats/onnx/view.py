@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from fusion_pass.formats.onnx import op as _  # noqa: F401, as it adds the shape rule for our op
 from fusion_pass.formats.onnx.proto import inline
 from fusion_pass.graph.idioms import join_idioms
 from fusion_pass.graph.shapes.inference import assume_attention_runs, infer

@@ -11,9 +11,8 @@ from typing import Any
 from fusion_pass.errors import ModelError, OptionError
 from fusion_pass.formats.openvino.devices import device_limits, has_halves, is_gpu, require_device
 from fusion_pass.formats.openvino.gpu.layer import kernels_in
-from fusion_pass.formats.openvino.op import expand, fused_ops
+from fusion_pass.formats.openvino.op import expand, fused_ops, unfused
 from fusion_pass.formats.openvino.package import OvModel, cause, ov
-from fusion_pass.formats.openvino.plain import unfused
 from fusion_pass.formats.openvino.read import core
 from fusion_pass.formats.openvino.walk import all_nodes, redirect
 

@@ -11,8 +11,7 @@ from fusion_pass.formats.openvino.editor import Editor
 from fusion_pass.formats.openvino.op import fused_ops, set_precisions
 from fusion_pass.formats.openvino.package import OvModel
 from fusion_pass.formats.openvino.read import read
-from fusion_pass.formats.openvino.targets import gpu as openvino_gpu
-from fusion_pass.formats.openvino.targets import stock as openvino
+from fusion_pass.formats.openvino.targets import gpu, stock
 from fusion_pass.formats.openvino.verify.excerpt import OpenVinoExcerpts
 from fusion_pass.formats.openvino.verify.subject import OpenVinoSubject
 from fusion_pass.formats.openvino.view.reader import read_view
@@ -34,7 +33,7 @@ class OpenVinoDraft:
         self.fused_already = len(list(fused_ops(self._model)))
         self.target = target or ("openvino-gpu" if self.fused_already else "openvino")
         self._device, self._is_stock = device, self.target == "openvino"
-        self._lowering = openvino if self._is_stock else openvino_gpu
+        self._lowering = stock if self._is_stock else gpu
         if self._is_stock and self.fused_already:
             raise OptionError(
                 f"{name_of(source)}: holds our own op, which stock OpenVINO cannot load; "
@@ -47,8 +46,8 @@ class OpenVinoDraft:
         self._kept: set[str] = set()
 
     def obstacle(self, site: Site) -> str | None:
-        """Our own op expresses all that the matcher finds."""
-        return openvino.obstacle(site) if self._is_stock else None
+        reason: str | None = self._lowering.obstacle(site)
+        return reason
 
     def is_settled(self, anchor: Node) -> bool:
         return self._is_stock and self._is_marked and anchor.kind == _STOCK

@@ -5,10 +5,10 @@ from __future__ import annotations
 from fusion_pass.formats.openvino.builder import Builder
 from fusion_pass.formats.openvino.package import OvModel, Port
 from fusion_pass.formats.openvino.walk import all_nodes, bodies, redirect
+from fusion_pass.graph.recipes.detach import detached
 from fusion_pass.graph.recipes.recipe import Recipe
 from fusion_pass.graph.recipes.writer import Writer
-from fusion_pass.graph.shapes.sizes import sources
-from fusion_pass.graph.view import DATA_INPUTS, Graph, Node, Value
+from fusion_pass.graph.view import Graph, Node, Value
 
 _DATA_INPUTS = {"ShapeOf": 0, "ConvertLike": 1}
 
@@ -53,23 +53,14 @@ class Editor:
         self._swaps.clear()
 
     def _detach_shapes(self) -> None:
-        """Frees each tensor, such as a mask, that only its shape or its type would keep alive."""
         needed = _needed(self.model)
-        for node in self._view.all_nodes():
-            output = node.output if node.op in DATA_INPUTS else None
-            if output is None or output.handle not in needed or output.dtype is None:
-                continue
-            *data, source = node.handle.input_values()
-            if source in needed or node.operands[-1].producer is None:
-                continue
-            build = self.builder(node)
-            if node.op == "CastLike":
-                self._swaps.append((output.handle, build.cast(data[0], output.dtype)))
-            elif output.content is not None:
-                sizes = node.graph.elements(output)
-                if not any(node[0] in sources(size) for size in sizes):
-                    new = build.cast(self.writer(node).sizes(sizes), output.dtype)
-                    self._swaps.append((output.handle, new))
+
+        def is_last_reader(node: Node) -> bool:
+            is_computed = node.output.handle in needed and node.operands[-1].producer is not None
+            return is_computed and node.handle.input_values()[-1] not in needed
+
+        found = detached(self._view, is_last_reader, self.writer)
+        self._swaps += [(node.output.handle, new) for node, new in found]
 
 
 def _needed(model: OvModel) -> set[Port]:

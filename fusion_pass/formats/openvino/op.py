@@ -1,30 +1,24 @@
-"""FusionPassSDPA, our op in OpenVINO IR, as a stored format. docs/op.md is the specification.
-
-Every attribute is a string, as IR keeps only six decimals of a float.
-"""
+"""FusionPassSDPA, our op in OpenVINO IR, as a stored format. docs/op.md is the specification."""
 
 from __future__ import annotations
 
-import math
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, cast
 
 from fusion_pass.errors import ModelError
-from fusion_pass.formats.onnx.op import TERM_INPUTS, input_names
 from fusion_pass.formats.openvino.builder import Builder
 from fusion_pass.formats.openvino.package import OvModel, OvNode, Port, ov
-from fusion_pass.formats.openvino.types import dimensions
+from fusion_pass.formats.openvino.types import dimensions, numpy_type
 from fusion_pass.formats.openvino.walk import all_nodes, bodies, redirect
-from fusion_pass.op.attention import MAX_TERMS, Action, Attention, Layout, Operand, Precision, Term
-from fusion_pass.op.precision import BOUNDS
+from fusion_pass.graph.recipes import recipe
+from fusion_pass.graph.recipes.writer import Writer
+from fusion_pass.graph.shapes.facts import Facts
+from fusion_pass.graph.view import FLOAT32
+from fusion_pass.op import stored
+from fusion_pass.op.attention import Attention, Operand
+from fusion_pass.op.decomposition import decomposed
 
-VERSION = "1"
-_NAMES = (
-    *("op_version", "inputs", "layouts", "scale", "softcap"),
-    *("terms", "nan_guard", "softmax_precision"),
-)
-_LAYOUT = re.compile(r"([bhs]{3}d)(?::([1-9]\d*))?")
+_NUMBERS = ("scale", "softcap", "nan_guard")  # attributes of version 1 alone
 
 Sizes = Sequence[int | None]
 
@@ -33,25 +27,29 @@ class FusionPassSDPA(ov.Op):  # type: ignore[misc]
     """OpenVINO takes the op's type from the name of this class."""
 
     def __init__(self, ports: Sequence[Port] | None = None, /, **attributes: str) -> None:
-        self.stored = dict.fromkeys(_NAMES, "") | attributes
+        to_be_read = dict.fromkeys(("op_version", *stored.NAMES, *_NUMBERS), "")
+        self.stored = {"op_version": str(stored.VERSION), **attributes} if ports else to_be_read
         super().__init__(self, ports and list(ports))
 
     @classmethod
     def of(cls, attention: Attention[Port]) -> FusionPassSDPA:
-        return cls([x for x in attention.tensors if x is not None], **encode(attention))
+        return cls(list(attention.inputs.values()), **stored.encode(attention))
 
     @property
     def attention(self) -> Attention[Port]:
+        if self.stored["op_version"] not in ("1", str(stored.VERSION)):
+            raise ModelError(stored.NEWER)
         try:
-            return _decode(self.stored, self.input_values())
-        except (ValueError, KeyError) as error:
+            if self.stored["op_version"] == "1":
+                self.stored |= {"op_version": str(stored.VERSION), **_from_version_1(self.stored)}
+            self.stored = {name: x for name, x in self.stored.items() if name not in _NUMBERS}
+            return stored.decode(self.stored, self.input_values())
+        except ValueError as error:
             raise ModelError(f"a FusionPassSDPA op is malformed: {error}") from error
 
     def validate_and_infer_types(self) -> None:
         attention = self.attention
-        sizes = [*output_sizes(attention.map(dimensions))]
-        if heads := attention.output.merged_heads:
-            sizes[2:] = [None if sizes[3] is None else heads * sizes[3]]
+        sizes = attention.output.stored(output_sizes(attention.map(dimensions)))
         self.set_output_type(0, self.get_input_element_type(0), partial_shape(sizes))
 
     def clone_with_new_inputs(self, inputs: Sequence[Port]) -> FusionPassSDPA:
@@ -60,6 +58,24 @@ class FusionPassSDPA(ov.Op):  # type: ignore[misc]
     def visit_attributes(self, visitor: Any) -> bool:
         visitor.on_attributes(self.stored)
         return True
+
+
+def _from_version_1(old: Mapping[str, str]) -> dict[str, str]:
+    layouts = [text.partition(":")[::2] for text in old["layouts"].split()]
+    terms = (text.split(",") for text in old["terms"].split())
+    return stored.from_version_1(old["inputs"], layouts, terms, **{x: old[x] for x in _NUMBERS})
+
+
+def unfused(build: Builder, attention: Attention[Port]) -> Port:
+    """What a device without our kernel runs in place of the op."""
+    facts = Facts()
+    recipes = attention.map(
+        lambda x: recipe.outside(
+            facts, x, numpy_type(x.get_element_type()) or FLOAT32, dimensions(x) or ()
+        )
+    )
+    output = recipe.cast(decomposed(facts, recipes), recipes.query.tensor.dtype)
+    return Writer(build, may_be_empty=True).write(output)
 
 
 def fused_ops(model: OvModel) -> Iterator[OvNode]:
@@ -93,24 +109,22 @@ def partial_shape(sizes: Sizes) -> Any:
 
 def logical_sizes(operand: Operand[Any]) -> Sizes:
     """Batch, heads, sequence and features, given an operand that holds its stored sizes."""
-    sizes, heads = list(operand.tensor or [None] * 4), operand.layout.merged_heads
-    if heads:
-        sizes[2:] = [heads, None if sizes[-1] is None else sizes[-1] // heads]
-    if len(sizes) != 4:
+    rank = 3 if operand.layout.merged_heads else 4
+    sizes = operand.tensor or [None] * rank
+    if len(sizes) != rank:
         raise ModelError("a FusionPassSDPA op has an operand of the wrong rank")
-    return [sizes[axis] for axis in operand.layout.to_logical]
+    return operand.layout.logical(sizes, lambda size, heads: size and size // heads)
 
 
 def output_sizes(attention: Attention[Any], *, padded: bool = False) -> Sizes:
-    """In the stored order, with four axes. If `padded`, the inputs' rows need not agree."""
-    query, key, value = map(logical_sizes, (attention.query, attention.key, attention.value))
+    """Batch, heads, queries and features. If `padded`, the inputs' rows need not agree."""
+    query, key, value = map(logical_sizes, attention.matrices)
     extras = [(*[1] * 4, *sizes)[-4:] for sizes in attention.extras]
     rows = [sizes[2] for sizes in (query, *extras)]
     if padded:
         rows = [None if None in rows else max(cast(list[int], rows))]
     batch = _broadcast([sizes[0] for sizes in (query, key, value, *extras)])
-    size = {"b": batch, "h": query[1], "s": _broadcast(rows), "d": value[3]}
-    return [size[axis] for axis in attention.output.order]
+    return [batch, query[1], _broadcast(rows), value[3]]
 
 
 def _broadcast(sizes: Sizes) -> int | None:
@@ -118,78 +132,3 @@ def _broadcast(sizes: Sizes) -> int | None:
     if len(known) > 1:
         raise ModelError("the inputs of a FusionPassSDPA op do not broadcast together")
     return known.pop() if known else None if None in sizes else 1
-
-
-def encode(attention: Attention[Any]) -> dict[str, str]:
-    names = zip(input_names(len(attention.terms)), attention.tensors, strict=True)
-    layouts = (x.order + f":{x.merged_heads}" * bool(x.merged_heads) for x in attention.layouts)
-    return {
-        "op_version": VERSION,
-        "inputs": " ".join(name for name, tensor in names if tensor is not None),
-        "layouts": " ".join(layouts),
-        "scale": repr(float(attention.scale)),
-        "softcap": repr(float(attention.softcap)),
-        "terms": " ".join(map(_encode_term, attention.terms)),
-        "nan_guard": str(int(attention.nan_guard)),
-        "softmax_precision": attention.precision,
-    }
-
-
-def _encode_term(term: Term[Port]) -> str:
-    bounds = ("" if bound is None else bound for bound in (term.left, term.right))
-    flags = int(term.from_end), int(term.absolute)
-    return ",".join(map(str, (term.action.name.lower(), *bounds, *flags, float(term.fill))))
-
-
-def _decode(stored: Mapping[str, str], inputs: Sequence[Port]) -> Attention[Port]:
-    if stored["op_version"] != VERSION:
-        raise ModelError("the model was fused by a newer release of fusion-pass")
-    ports = dict(zip(stored["inputs"].split(), inputs, strict=True))
-    query, key, value, output = map(_decode_layout, stored["layouts"].split())
-    terms = [
-        _decode_term(text, *(ports.get(f"{name}{n}") for name in TERM_INPUTS))
-        for n, text in enumerate(stored["terms"].split())
-    ]
-    scale, softcap = float(stored["scale"]), float(stored["softcap"])
-    if len(terms) > MAX_TERMS or not ports.keys() <= set(input_names(len(terms))):
-        raise ValueError("its inputs do not fit its terms")
-    if stored["softmax_precision"] not in BOUNDS or softcap < 0 or math.isnan(scale * softcap):
-        raise ValueError("its precision, scale or cap is invalid")
-    return Attention(
-        Operand(ports["query"], query),
-        Operand(ports["key"], key),
-        Operand(ports["value"], value),
-        output,
-        scale,
-        ports.get("scales"),
-        softcap,
-        tuple(terms),
-        ports.get("sinks"),
-        bool(int(stored["nan_guard"])),
-        cast(Precision, stored["softmax_precision"]),
-    )
-
-
-def _decode_layout(text: str) -> Layout:
-    found = _LAYOUT.fullmatch(text)
-    if not found or len(set(found[1])) != 4 or (found[2] and found[1][2] != "h"):
-        raise ValueError("a layout is invalid")
-    return Layout(found[1], int(found[2] or 0))
-
-
-def _decode_term(text: str, bias: Port, mask: Port, slopes: Port, offset: Port) -> Term[Port]:
-    action, left, right, from_end, absolute, fill = text.split(",")
-    if math.isnan(float(fill)):
-        raise ValueError("a fill is NaN")
-    return Term(
-        bias,
-        mask,
-        slopes,
-        offset,
-        left=int(left) if left else None,
-        right=int(right) if right else None,
-        from_end=bool(int(from_end)),
-        absolute=bool(int(absolute)),
-        action=Action[action.upper()],
-        fill=float(fill),
-    )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import re
 import sys
 from typing import Any, TypeAlias
@@ -23,7 +22,7 @@ def _import() -> Any:
     sys.modules.setdefault(_TELEMETRY, None)  # type: ignore[arg-type]
     try:
         with uninterrupted():  # Ctrl-C would come out as an ImportError
-            return importlib.import_module("openvino")
+            import openvino
     except ImportError as error:
         raise MissingRuntimeError(
             'OpenVINO is not installed; the extra "fusion-pass[openvino]" brings it'
@@ -31,6 +30,7 @@ def _import() -> Any:
     finally:
         if hidden:
             del sys.modules[_TELEMETRY]
+    return openvino
 
 
 ov = _import()

@@ -9,23 +9,23 @@ import tempfile
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
-from typing import Any
-
-import onnx
+from typing import TYPE_CHECKING, Any
 
 from fusion_pass.errors import ModelError
 from fusion_pass.formats.onnx import load as onnx_load
-from fusion_pass.formats.onnx import proto as onnx_proto
 from fusion_pass.formats.onnx import save as onnx_save
 from fusion_pass.formats.onnx.convert import to_ir, to_proto
-from fusion_pass.formats.onnx.op import described
+from fusion_pass.formats.onnx.op import for_openvino
 from fusion_pass.formats.openvino.load import read_ir
-from fusion_pass.formats.openvino.op import FusionPassSDPA, encode
+from fusion_pass.formats.openvino.op import FusionPassSDPA
 from fusion_pass.formats.openvino.package import OvModel, Port, cause, ov
 from fusion_pass.formats.openvino.view.reader import Labels
 from fusion_pass.formats.openvino.walk import make_names_unique
 from fusion_pass.formats.sources import ModelSource, is_openvino, name_of
 from fusion_pass.graph.names import DOMAIN, OP_TYPE
+
+if TYPE_CHECKING:
+    import onnx
 
 _PACKED = "attributes"
 
@@ -62,8 +62,8 @@ def _labels(proto: onnx.ModelProto) -> Labels:
 def _from_onnx(proto: onnx.ModelProto, source: ModelSource) -> OvModel:
     checked = to_ir(proto, name_of(source))
     if proto.functions:  # which OpenVINO's reader does not inline
+        for_openvino(checked, _PACKED)
         proto = to_proto(checked, proto)
-        _repack_fused_ops(proto)
     try:
         if onnx_save.fits_one_file(proto):
             return _onnx_core().read_model(proto.SerializeToString(), b"")
@@ -72,18 +72,6 @@ def _from_onnx(proto: onnx.ModelProto, source: ModelSource) -> OvModel:
             return _onnx_core().read_model(path)
     except Exception as error:  # its front ends' exception types share no base
         raise ModelError(f"{name_of(source)}: OpenVINO cannot read it: {cause(error)}") from error
-
-
-def _repack_fused_ops(proto: onnx.ModelProto) -> None:
-    """Gives the `native` target's ops the attributes and the inputs of FusionPassSDPA."""
-    for node in onnx_proto.all_nodes(proto):
-        if (node.domain, node.op_type) == (DOMAIN, OP_TYPE):
-            attention = described(node, proto)
-            node.input[:] = [name for name in attention.tensors if name is not None]
-            node.ClearField("attribute")
-            packed = json.dumps(encode(attention))
-            node.attribute.append(onnx.helper.make_attribute(_PACKED, packed))
-    proto.ClearField("functions")
 
 
 @cache

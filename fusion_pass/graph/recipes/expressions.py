@@ -29,7 +29,7 @@ def is_quadratic(x: Recipe) -> bool:
 
 
 def equals(x: Recipe, number: Any) -> bool:
-    return x.op == "Constant" and bool(x.detail == number)
+    return x.op == "Constant" and bool(x.number == number)
 
 
 class Algebra:
@@ -47,7 +47,7 @@ class Algebra:
     def plain(self, op: str, *inputs: Recipe, dtype: DType) -> Recipe:
         shapes = [x.shape for x in inputs if x.shape]
         shape = tuple(map(self.facts.stretched, zip(*shapes, strict=True)))
-        return recipe.make(op, inputs, None, dtype, shape)
+        return recipe.make(op, inputs, dtype, shape)
 
     def cast(self, x: Recipe, dtype: DType) -> Recipe:
         return self("Cast", x, dtype=dtype)
@@ -90,7 +90,7 @@ class Algebra:
 
     def _simpler_choice(self, condition: Recipe, a: Recipe, b: Recipe) -> Recipe | None:
         if condition.op == "Constant":
-            return a if condition.detail else b
+            return a if condition.number else b
         if a is b:
             return a
         if condition.op == "Not":
@@ -125,5 +125,5 @@ def two_valued(x: Recipe) -> tuple[Recipe, Recipe, Recipe] | None:
 
 def _is_finite(x: Recipe) -> bool:
     if choice := two_valued(x):
-        return all(np.isfinite(case.detail) for case in choice[1:])
+        return all(np.isfinite(case.number) for case in choice[1:])
     return x.dtype.kind in "biu" or (x.op == "Cast" and x.inputs[0].dtype.kind in "biu")

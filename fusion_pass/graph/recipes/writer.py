@@ -33,8 +33,9 @@ class Builds(Protocol[T]):
 class Writer(Generic[T]):
     """Writes each recipe and each size once in its graph."""
 
-    def __init__(self, build: Builds[T]) -> None:
-        self.build = build
+    def __init__(self, build: Builds[T], *, may_be_empty: bool = False) -> None:
+        """With `may_be_empty` no Reshape gets a size of -1, which fails on an empty tensor."""
+        self.build, self._may_be_empty = build, may_be_empty
         self.moved: dict[T, T] = {}
         self._written: dict[Recipe, T] = {}
         self._sizes: dict[Shape, T] = {}
@@ -48,37 +49,38 @@ class Writer(Generic[T]):
         return self._written[recipe]
 
     def _write(self, recipe: Recipe, inputs: list[T]) -> T:
-        build, detail = self.build, recipe.detail
+        build, axis = self.build, recipe.axis
+        if recipe.value:
+            return self.current(recipe.value)
         match recipe.op:
-            case "Value":
-                return self._current(detail)
             case "Constant":
-                return build.constant(detail, recipe.dtype)
+                return build.constant(recipe.number, recipe.dtype)
             case "Size":
-                return build.pick(self.sizes([detail]), 0)
+                return build.pick(self.sizes([recipe.amount]), 0)
             case "Positions":
-                count = build.arange(self.sizes([recipe.shape[detail]]))
-                return build.with_axes("Unsqueeze", count, [i for i in range(4) if i != detail])
+                count = build.arange(self.sizes([recipe.shape[axis]]))
+                return build.with_axes("Unsqueeze", count, [i for i in range(4) if i != axis])
             case "SameLength":
                 label = "the_mask_must_be_as_long_as_the_keys"
-                return build.all_true(self.sizes(recipe.shape), self.sizes([detail]), label)
+                return build.all_true(self.sizes(recipe.shape), self.sizes([recipe.amount]), label)
             case "Reshape":
                 return self._reshape(inputs[0], recipe.inputs[0].shape, recipe.shape)
             case "Expand":
                 return build("Expand", inputs[0], self.sizes(recipe.shape))
             case "Transpose":
-                return build("Transpose", inputs[0], perm=detail)
-            case "Concat":
-                return build("Concat", *inputs, axis=detail)
+                return build("Transpose", inputs[0], perm=recipe.order)
+            case "Concat" | "Gather" | "Softmax":
+                return build(recipe.op, *inputs, axis=axis)
             case "Slice":
-                return self._slice(inputs[0], detail[0], detail[1], recipe.shape[detail[0]])
+                return self._slice(inputs[0], axis, recipe.amount, recipe.shape[axis])
             case "RowMaximum":
                 return build.with_axes("ReduceMax", inputs[0], [3])
             case "Cast":
                 return build.cast(inputs[0], recipe.dtype)
         return build(recipe.op, *inputs)
 
-    def _current(self, value: Value) -> T:
+    def current(self, value: Value) -> T:
+        """The format's own tensor, or what has taken its place."""
         handle: T = value.handle
         return self.moved.get(handle, handle)
 
@@ -88,6 +90,9 @@ class Writer(Generic[T]):
         # Before opset 14, Reshape takes a size of 0 for "as the input has there".
         if self.build.opset < 14 and (dropped := _added_axes(after, before)):
             return self.build.with_axes("Squeeze", x, dropped)
+        if self._may_be_empty:  # without the Abs, ONNX Runtime would put a -1 back
+            keep_zeros = {"allowzero": 1} if self.build.opset >= 14 else {}
+            return self.build("Reshape", x, self.build("Abs", self.sizes(after)), **keep_zeros)
         if sum(not isinstance(size, int) for size in after) == 1 and 0 not in after:
             after = tuple(size if isinstance(size, int) else -1 for size in after)
         keep_zeros = {"allowzero": 1} if self.build.opset >= 14 and -1 not in after else {}
@@ -128,8 +133,8 @@ class Writer(Generic[T]):
         if not symbol.depth:
             value, index = symbol.arguments
             if symbol.kind == "axis":
-                return build.pick(build("Shape", self._current(value)), [index])
-            flat = build("Reshape", self._current(value), build.constant([-1]))
+                return build.pick(build("Shape", self.current(value)), [index])
+            flat = build("Reshape", self.current(value), build.constant([-1]))
             return build.cast(build.pick(flat, [index]), INT64)
         arguments = [self.sizes([argument]) for argument in symbol.arguments]
         if symbol.kind in ("quotient", "floor"):
@@ -142,7 +147,10 @@ class Writer(Generic[T]):
         """Min and Max take integers only from opset 12 on."""
         build = self.build
         if kind == "broadcast":
-            return build("Where", build.cast(build("Sub", a, build.constant([1])), BOOL), a, b)
+            is_long = build.cast(build("Sub", a, build.constant([1])), BOOL)
+            if build.opset < 9:  # which has no Where
+                return build("Add", b, build("Mul", build("Sub", a, b), build.cast(is_long, INT64)))
+            return build("Where", is_long, a, b)
         return build("Where", build("Less" if kind == "min" else "Greater", a, b), a, b)
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import numpy as np
 
-from fusion_pass.graph.names import NATIVE_OP
 from fusion_pass.graph.shapes.rules import Inferred, infers, same_shape, shape_of
 from fusion_pass.graph.shapes.sizes import Shape
 from fusion_pass.graph.view import Node, Unknown, static
@@ -71,24 +70,6 @@ def split_heads(node: Node, index: int) -> Shape:
     if len(shape) != 3 or heads < 1:
         raise Unknown("its query, key and value are packed together, or have no head count")
     return shape[0], heads, shape[1], node.graph.facts.quotient(shape[2], heads, exact=True)
-
-
-@infers(NATIVE_OP)
-def our_attention(node: Node) -> Inferred:
-    """docs/op.md specifies it."""
-    merged, facts = node.attributes["merged_heads"].numpy().tolist(), node.graph.facts
-    shapes = []
-    for index, name in enumerate(("query", "key", "value")):
-        shape = shape_of(node, index)
-        if heads := merged[index]:
-            shape = (*shape[:2], heads, facts.quotient(shape[2], heads, exact=True))
-        shapes.append([shape[axis] for axis in node.attributes[f"{name}_axes"]])
-    extras = [[1, 1, 1, 1, *node.graph.shape(x)][-4:] for x in node.operands[3:]]
-    batch = facts.stretched(shape[0] for shape in shapes + extras)
-    rows = facts.stretched(shape[2] for shape in shapes[:1] + extras)
-    sizes = batch, shapes[0][1], rows, shapes[2][3]
-    *outer, third, last = (sizes[axis] for axis in node.attributes["output_axes"])
-    return Inferred(node[0].dtype, [*outer, third * last] if merged[3] else [*outer, third, last])
 
 
 @infers("com.microsoft.GroupQueryAttention")

@@ -32,21 +32,25 @@ struct Choice {
 // The fastest comes first.
 std::vector<Choice> supported() {
   std::vector<Choice> choices;
-#if defined(FUSION_PASS_X86)
+#if defined(__x86_64__)
   const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-#if defined(FUSION_PASS_AVX512)
-  const bool has_avx512 = has_avx2 && __builtin_cpu_supports("avx512f") &&
-                          __builtin_cpu_supports("avx512bw") &&
-                          __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  [[maybe_unused]] const bool has_avx512 =
+      has_avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+#endif
 #if defined(FUSION_PASS_AVX512BF16)
   if (has_avx512 && __builtin_cpu_supports("avx512bf16"))
     choices.push_back({"avx512bf16", &avx512bf16});
 #endif
+#if defined(FUSION_PASS_AVX512)
   if (has_avx512) choices.push_back({"avx512", &avx512});
 #endif
+#if defined(FUSION_PASS_AVX2)
   if (has_avx2) choices.push_back({"avx2", &avx2});
 #endif
+#if defined(FUSION_PASS_PORTABLE)
   choices.push_back({"portable", &portable});
+#endif
 #if defined(FUSION_PASS_EMULATED512)
   choices.push_back({"emulated512", &emulated512});
 #endif

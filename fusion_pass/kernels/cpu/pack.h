@@ -13,14 +13,16 @@ template <typename Body>
 INLINE void with_float_type(Type type, Body body) {
   if (type == Type::f32) return body(std::integral_constant<Type, Type::f32>{});
   if (type == Type::f16) return body(std::integral_constant<Type, Type::f16>{});
-  body(std::integral_constant<Type, Type::bf16>{});
+  if (type == Type::bf16) return body(std::integral_constant<Type, Type::bf16>{});
+  __builtin_trap();  // a type that this file does not know must never be read as another
 }
 
 INLINE Vec load_full(const char* from, Type type) {
   if (type == Type::f32) return load(from);
   if (type == Type::f16) return widen_f16(load<Shorts>(from));
   if (type == Type::boolean) return widen_bytes(load<Bytes>(from));
-  return widen_bf16(load<Shorts>(from));
+  if (type == Type::bf16) return widen_bf16(load<Shorts>(from));
+  __builtin_trap();
 }
 
 __attribute__((noinline)) Vec load_part(const char* from, Type type, Index count) {
@@ -48,7 +50,9 @@ INLINE void store_to(char* row, Type type, Index at, Index end, Vec x) {
     std::memcpy(row + at * size, &packed, (end - at) * size);
   };
   if (type == Type::f32) return write(x);
-  write(type == Type::f16 ? narrow_f16(x) : __builtin_convertvector(round_bf16(x) >> 16, Shorts));
+  if (type == Type::f16) return write(narrow_f16(x));
+  if (type == Type::bf16) return write(__builtin_convertvector(round_bf16(x) >> 16, Shorts));
+  __builtin_trap();
 }
 
 // Rows in a tensor, or their copy in scratch memory.

@@ -17,7 +17,9 @@ bool is_aligned(const Problem& p, Index element_bytes) {
 }
 
 Operands operands_of(const Problem& p, bool tf32) {
-  if (p.query.type != Type::f32) return p.query.type == Type::f16 ? kHalf : kBfloat;
+  if (p.query.type == Type::f16) return kHalf;
+  if (p.query.type == Type::bf16) return kBfloat;
+  if (p.query.type != Type::f32) throw std::runtime_error("the CUDA kernel takes only floats");
   // Rounding first costs a pass over Q, K and V, which is all that decoding does anyway.
   if (!is_decoding(sizes_of(p)) && is_aligned(p, 2)) {
     if (p.precision == Precision::fp16) return kHalf;

@@ -13,15 +13,16 @@ from typing import Any, get_args
 
 import numpy as np
 
-from fusion_pass.formats.onnx.op import UNBOUNDED
 from fusion_pass.graph.view import FLOAT32, HALVES, Array
 from fusion_pass.kernels.cuda.driver import call
 from fusion_pass.op.attention import MAX_TERMS, Attention, Precision
+from fusion_pass.op.features import VERSION_1, require
 
 # For each compute capability, the KB of shared memory that one block may have.
 SHARED_MEMORY = {80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 227, 120: 99, 121: 99}
 
 _TYPES = (FLOAT32, *HALVES, np.dtype(np.bool_), np.dtype(np.int64))
+_UNBOUNDED = 2**60  # a band's open side
 _ALIGNED = 256  # an address that is never read
 
 
@@ -54,6 +55,7 @@ def variants(attention: Attention[Array], capability: int) -> list[bytes]:
 
     Q, K and V are [batch, heads, sequence, features]. Only the tensors' shapes and types count.
     """
+    require(attention, VERSION_1, "the CUDA kernel")
     shared = SHARED_MEMORY[capability] << 10
     limits = Limits(capability, 1, shared, shared + 1024, 1, capability == 90)
     problem, found = _problem(attention), []
@@ -73,11 +75,11 @@ def compile_into(folder: Path, variant: bytes, capability: int) -> None:
 
 
 def _problem(attention: Attention[Array]) -> Any:
-    query, key, value = (x.tensor for x in (attention.query, attention.key, attention.value))
+    query, key, value = (x.tensor for x in attention.matrices)
     terms = [
         _Term(
-            *map(_view, term.tensors),
-            *(UNBOUNDED if bound is None else bound for bound in (term.left, term.right)),
+            *map(_view, (term.bias, term.mask, term.slopes, term.offset)),
+            *(_UNBOUNDED if bound is None else bound for bound in (term.left, term.right)),
             *(0, term.absolute, term.action, term.fill),
         )
         for term in attention.terms

@@ -47,57 +47,76 @@ int hopper_rows(const Features& f, const Sizes& sizes, const Limits& limits) {
                            [&](int a, int b) { return cost(a) < cost(b); });
 }
 
+struct Stages {
+  int keys, queries;  // how many tiles of K and V, and of Q, shared memory holds at once
+};
+constexpr Stages kDeepestFirst[] = {{8, 2}, {4, 3}, {3, 2}, {2, 2}, {2, 1}};
+
+bool suits_hopper(const Features& f, const Limits& limits) {
+  return limits.wgmma && operand_bytes(f.operands) == 2 && f.aligned &&
+         std::max(f.head_size, f.value_size) <= kLargestTile;
+}
+
+// The widest tile of keys that the registers allow, in as many stages as shared memory holds.
 std::optional<Tiling> hopper_tiling(const Features& f, int rows, const Limits& limits) {
-  if (!limits.wgmma || operand_bytes(f.operands) != 2 || !f.aligned ||
-      std::max(f.head_size, f.value_size) > kLargestTile)
-    return {};
-  const int query_row = 2 * round_up(f.head_size, kPanel);
+  if (!suits_hopper(f, limits)) return {};
+  const int query_row = 2 * round_up(f.head_size, kPanel);  // in bytes
   const int value_row = 2 * round_up(f.value_size, kPanel);
-  for (int keys : {128, 64}) {
-    if (keys > 64 && (f.value_size > 128 || rows > 192)) continue;  // too few registers
-    for (auto [stages, query_stages] : {std::pair{8, 2}, {4, 3}, {3, 2}, {2, 2}, {2, 1}}) {
-      const int bytes =
-          query_stages * rows * query_row + stages * keys * (query_row + value_row) + kControlBytes;
-      if (bytes <= limits.shared_per_block)
-        return Tiling{kHopper,
-                      128 + 2 * rows,
-                      rows,
-                      keys,
-                      round_up(f.head_size, 16),
-                      round_up(f.value_size, 16),
-                      stages,
-                      query_stages,
-                      bytes};
+  Tiling tiling{};
+  tiling.path = kHopper;
+  tiling.threads = 128 + 2 * rows;  // a warpgroup that feeds, and one for each 64 rows
+  tiling.rows = rows;
+  tiling.slice = round_up(f.head_size, 16);
+  tiling.chunk = round_up(f.value_size, 16);
+  const bool has_registers_for_128_keys = f.value_size <= 128 && rows <= 192;
+  for (tiling.keys = has_registers_for_128_keys ? 128 : 64; tiling.keys >= 64; tiling.keys /= 2) {
+    for (const Stages stages : kDeepestFirst) {
+      tiling.stages = stages.keys;
+      tiling.query_stages = stages.queries;
+      tiling.shared_bytes = stages.queries * rows * query_row +
+                            stages.keys * tiling.keys * (query_row + value_row) + kControlBytes;
+      if (tiling.shared_bytes <= limits.shared_per_block) return tiling;
     }
   }
   return {};
 }
 
-Tiling mma_tiling(const Features& f, const Sizes& sizes, const Limits& limits) {
-  const int bytes = operand_bytes(f.operands);
+struct Tile {
+  int rows, keys;
+};
+constexpr Tile kLargestFirst[] = {{128, 64}, {128, 32}, {64, 64}, {64, 32}, {64, 16}};
+
+// A block that holds at most `features` of Q and K, and of V, at once. None if its registers spill.
+std::optional<Tiling> mma_block(const Features& f, const Sizes& sizes, Tile tile, int features) {
   const bool decoding = is_decoding(sizes);
-  for (int most = kLargestTile; most >= 16; most /= 2) {
-    const int slice = part_of(f.head_size, f.head_size <= most ? most : std::min(most, 128));
-    const int chunk = part_of(f.value_size, most);
-    // A block should share its multiprocessor, so that one computes while another waits.
-    for (const int sharing : {decoding ? 4 : 2, 1}) {
-      for (auto [rows, keys] : {std::pair{128, 64}, {128, 32}, {64, 64}, {64, 32}, {64, 16}}) {
-        const int fragments = decoding ? 1 : rows / 64;
-        if (decoding) rows = decode_rows(sizes);
-        if (fragments * (keys + chunk) > (f.operands == kSplitTf32 ? 192 : 320)) continue;
-        const int shared =
-            (rows + keys) * (slice * bytes + kRowPadding) + keys * (chunk * bytes + kRowPadding);
-        if (shared <= limits.shared_per_block &&
-            sharing * (shared + kReservedShared) <= limits.shared_per_multiprocessor)
-          return {decoding ? kDecode : kAmpere,
-                  2 * rows / fragments,
-                  rows,
-                  keys,
-                  slice,
-                  chunk,
-                  1,
-                  1,
-                  shared};
+  const int fragments = decoding ? 1 : tile.rows / 64;  // of 16 rows, in each warp
+  Tiling tiling{};
+  tiling.path = decoding ? kDecode : kAmpere;
+  tiling.rows = decoding ? decode_rows(sizes) : tile.rows;
+  tiling.threads = 2 * tiling.rows / fragments;
+  tiling.keys = tile.keys;
+  tiling.slice = part_of(f.head_size, f.head_size <= features ? features : std::min(features, 128));
+  tiling.chunk = part_of(f.value_size, features);
+  tiling.stages = tiling.query_stages = 1;
+  const int bytes = operand_bytes(f.operands);
+  tiling.shared_bytes = (tiling.rows + tile.keys) * (tiling.slice * bytes + kRowPadding) +
+                        tile.keys * (tiling.chunk * bytes + kRowPadding);
+  // A fragment's scores and its output both stay in registers.
+  const int most_columns = f.operands == kSplitTf32 ? 192 : 320;
+  if (fragments * (tile.keys + tiling.chunk) > most_columns) return {};
+  return tiling;
+}
+
+// The first that fits. Whole heads matter most. Next comes sharing the multiprocessor, so that one
+// block computes while another waits, and then the size of the tile.
+Tiling mma_tiling(const Features& f, const Sizes& sizes, const Limits& limits) {
+  for (int features = kLargestTile; features >= 16; features /= 2) {
+    for (const int blocks : {is_decoding(sizes) ? 4 : 2, 1}) {
+      const int room = std::min(limits.shared_per_block,
+                                limits.shared_per_multiprocessor / blocks - kReservedShared);
+      for (const Tile tile : kLargestFirst) {
+        const std::optional<Tiling> tiling = mma_block(f, sizes, tile, features);
+        if (tiling && tiling->shared_bytes <= room) return *tiling;
       }
     }
   }

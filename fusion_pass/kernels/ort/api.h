@@ -29,7 +29,7 @@ enum ElementType : int {
   kHalf = 10,
   kBfloat = 16
 };
-enum Presence : int { kRequired = 0, kOptional = 1 };
+enum Presence : int { kRequired = 0, kOptional = 1, kVariadic = 2 };
 constexpr int kInvalidArgument = 2;
 
 // From the CUDA provider's cuda_resource.h.
@@ -56,7 +56,9 @@ struct CustomOp {
   Presence (*input_presence)(const CustomOp*, std::size_t);
   Presence (*output_presence)(const CustomOp*, std::size_t);
   int (*input_memory)(const CustomOp*, std::size_t);
-  void* variadic[4];
+  void* variadic_inputs[2];
+  int (*least_variadic_outputs)(const CustomOp*);
+  int (*variadic_outputs_are_alike)(const CustomOp*);
   Status* (*create)(const CustomOp*, const Api*, const KernelInfo*, void** kernel);
   Status* (*compute)(void* kernel, Context*);
   void* infer_shape;  // stays null: ONNX Runtime turns unnamed dimensions into a literal -1

@@ -1,93 +1,127 @@
-#include "ort/attributes.h"
-
 #include <algorithm>
 #include <cmath>
-#include <vector>
+#include <map>
+#include <sstream>
 
-#include "ort/tensor.h"
+#include "ort/reader.h"
 
 namespace fusion_pass::ort {
 namespace {
 
-enum TermColumn { kAction, kLeft, kRight, kFromEnd, kAbsolute, kTermColumns };
+// The operands that the back ends know. The schema may have more, which are then refused.
+const std::map<std::string_view, View Problem::*> kOwnInputs = {{"query", &Problem::query},
+                                                                {"key", &Problem::key},
+                                                                {"value", &Problem::value},
+                                                                {"scales", &Problem::scales},
+                                                                {"sinks", &Problem::sinks}};
+const std::map<std::string_view, View Term::*> kTermInputs = {{"bias", &Term::bias},
+                                                              {"mask", &Term::mask},
+                                                              {"slopes", &Term::slopes},
+                                                              {"offset", &Term::offset}};
 
-class Reader {
+[[noreturn]] void reject_unknown(const std::string& what, const std::string& name) {
+  reject(what + " \"" + name + "\" is unknown to this release of the library");
+}
+
+std::vector<std::string> split(const std::string& text, char separator) {
+  std::vector<std::string> parts;
+  std::istringstream stream(text);
+  for (std::string part; std::getline(stream, part, separator);)
+    if (!part.empty()) parts.push_back(part);
+  return parts;
+}
+
+// Text such as "add,right=0,fill=-inf". Each setting is taken once, and none may be left over.
+class Settings {
  public:
-  Reader(const Api& api, const KernelInfo* info) : api_(api), info_(info) {}
+  explicit Settings(const std::string& text) {
+    for (const std::string& pair : split(text, ',')) {
+      const std::size_t sign = std::min(pair.find('='), pair.size());
+      values_[pair.substr(0, sign)] = pair.substr(std::min(sign + 1, pair.size()));
+    }
+  }
 
-  float number(const char* name) const {
-    float value = 0;
-    get(KernelInfoGetAttribute_float, name, &value);
+  std::string take_word(const std::string& text) {
+    const std::string word = text.substr(0, text.find(','));
+    values_.erase(word);
+    return word;
+  }
+
+  float number(const char* name, float otherwise) {
+    const auto found = values_.find(name);
+    if (found != values_.end() && (found->second == "inf" || found->second == "-inf")) {
+      const float infinite = found->second == "inf" ? INFINITY : -INFINITY;
+      return values_.erase(found), infinite;
+    }
+    return static_cast<float>(take<double>(name, otherwise));
+  }
+
+  Index integer(const char* name, Index otherwise, Index least, Index most) {
+    const Index value = take(name, otherwise);
+    if (value < least || value > most) reject(std::string(name) + " is out of range");
     return value;
   }
 
-  std::string text(const char* name) const {
-    std::size_t size = 0;
-    get(KernelInfoGetAttribute_string, name, nullptr, &size);
-    std::vector<char> value(size + 1);
-    get(KernelInfoGetAttribute_string, name, value.data(), &size);
-    return value.data();
-  }
+  bool flag(const char* name) { return integer(name, 0, 0, 1); }
 
-  std::vector<Index> integers(const char* name) const {
-    std::size_t size = 0;
-    get(KernelInfoGetAttributeArray_int64, name, nullptr, &size);
-    std::vector<Index> values(size);
-    if (size) get(KernelInfoGetAttributeArray_int64, name, values.data(), &size);
-    return values;
-  }
-
-  template <typename T>
-  std::vector<T> tensor(const char* name, ElementType type) const {
-    Allocator* allocator = nullptr;
-    api_.check(GetAllocatorWithDefaultOptions, &allocator);
-    Value* value = nullptr;
-    get(KernelInfoGetAttribute_tensor, name, allocator, &value);
-    const std::unique_ptr<Value, void (*)(Value*)> owner(value, api_[ReleaseValue]);
-    const Tensor tensor = read_tensor(api_, value, name);
-    if (tensor.type != type) reject(std::string("attribute ") + name + " has the wrong type");
-    Index count = 1;
-    for (std::size_t i = 0; i < tensor.rank; ++i) count *= tensor.shape[i];
-    const T* data = reinterpret_cast<const T*>(tensor.data);
-    return {data, data + count};
+  void finish() const {
+    if (!values_.empty()) reject_unknown("the setting", values_.begin()->first);
   }
 
  private:
-  template <typename Which, typename... Arguments>
-  void get(Which call, const char* name, Arguments... arguments) const {
-    try {
-      api_.check(call, info_, name, arguments...);
-    } catch (const std::runtime_error& error) {
-      reject(std::string("cannot read attribute ") + name + ": " + error.what());
-    }
+  template <typename T>
+  T take(const char* name, T value) {
+    const auto found = values_.extract(name);
+    if (!found) return value;
+    std::istringstream stream(found.mapped());
+    stream.imbue(std::locale::classic());
+    if (!(stream >> value) || !stream.eof()) reject(std::string(name) + " must be a number");
+    return value;
   }
 
-  const Api& api_;
-  const KernelInfo* info_;
+  std::map<std::string, std::string> values_;
 };
 
-// An input's axes are the Transpose into [B,H,S,D]; the output's are the Transpose out of it.
-Layout read_layout(const Reader& reader, const char* name, Index merged, bool is_output) {
-  const std::vector<Index> axes = reader.integers(name);
-  const Index natural[] = {0, 1, 2, 3};
-  if (axes.size() != 4 || axes[3] != 3 || !std::is_permutation(axes.begin(), axes.end(), natural))
-    reject(std::string(name) + " must be a permutation of 0, 1, 2, followed by 3");
-  Layout layout{{}, merged};
-  for (int i = 0; i < 4; ++i) {
-    if (is_output) {
-      layout.position[axes[i]] = i;
-    } else {
-      layout.position[i] = static_cast<int>(axes[i]);
-    }
-  }
-  if (merged < 0 || merged > INT32_MAX) reject("merged_heads is out of range");
-  if (merged && layout.position[1] != 2)
-    reject(std::string(name) + " must put the heads third, since merged_heads is set");
+Layout read_layout(const std::string& text) {
+  Settings settings(text);
+  const std::string order = settings.take_word(text), natural = "bhsd";
+  if (order.size() != 4 || order[3] != 'd' ||
+      !std::is_permutation(order.begin(), order.end(), natural.begin()))
+    reject("a layout must be a permutation of b, h and s, followed by d");
+  Layout layout;
+  for (int i = 0; i < 4; ++i) layout.position[i] = static_cast<int>(order.find(natural[i]));
+  layout.merged = settings.integer("merged_heads", 0, 0, INT32_MAX);
+  if (layout.merged && order[2] != 'h') reject("a layout must put merged heads third");
+  settings.finish();
   return layout;
 }
 
-Precision read_precision(const Reader& reader) {
-  const std::string name = reader.text("softmax_precision");
+void read_term(const std::string& text, Term& term, bool& from_end) {
+  Settings settings(text);
+  const std::string action = settings.take_word(text);
+  if (action != "add" && action != "replace" && action != "floor")
+    reject_unknown("the action", action);
+  term.action = action == "add" ? Action::add : action == "floor" ? Action::floor : Action::replace;
+  term.left = settings.integer("left", kUnbounded, -kUnbounded, kUnbounded);
+  term.right = settings.integer("right", kUnbounded, -kUnbounded, kUnbounded);
+  term.absolute = settings.flag("absolute");
+  term.fill = settings.number("fill", 0);
+  from_end = settings.flag("from_end");
+  settings.finish();
+}
+
+void read_settings(const std::string& text, Problem& constants) {
+  Settings settings(text);
+  constants.scale = settings.number("scale", 1);
+  constants.softcap = settings.number("softcap", 0);
+  constants.nan_guard = settings.flag("nan_guard");
+  settings.finish();
+  if (!std::isfinite(constants.scale)) reject("scale must be finite");
+  if (!std::isfinite(constants.softcap) || constants.softcap < 0)
+    reject("softcap must be finite and not negative");
+}
+
+Precision read_precision(const std::string& name) {
   if (name == "fp32") return Precision::fp32;
   if (name == "fast") return Precision::fast;
   if (name == "bf16") return Precision::bf16;
@@ -95,56 +129,52 @@ Precision read_precision(const Reader& reader) {
   reject("softmax_precision must be fp32, fast, bf16 or fp16");
 }
 
-bool flag(Index value, const char* name) {
-  if (value != 0 && value != 1) reject(std::string(name) + " must be 0 or 1");
-  return value;
-}
-
-void read_terms(const Reader& reader, Attributes& attributes) {
-  const auto table = reader.tensor<Index>("terms", kInt64);
-  const auto fills = reader.tensor<float>("fills", kFloat);
-  if (fills.size() > kMaxTerms || table.size() != fills.size() * kTermColumns)
-    reject("terms must have 5 numbers for each of at most 8 fills");
-  attributes.constants.term_count = static_cast<int>(fills.size());
-  for (std::size_t t = 0; t < fills.size(); ++t) {
-    const Index* row = &table[t * kTermColumns];
-    if (row[kAction] < 0 || row[kAction] > 2) reject("a term's action must be 0, 1 or 2");
-    for (const Index bound : {row[kLeft], row[kRight]})
-      if (bound < -kUnbounded || bound > kUnbounded) reject("a term's band is out of range");
-    if (std::isnan(fills[t])) reject("a term's fill is NaN");
-    Term& term = attributes.constants.terms[t];
-    term.action = static_cast<Action>(row[kAction]);
-    term.left = row[kLeft];
-    term.right = row[kRight];
-    term.absolute = flag(row[kAbsolute], "a term's absolute flag");
-    term.fill = fills[t];
-    attributes.from_end[t] = flag(row[kFromEnd], "a term's from_end flag");
+Input read_input(const std::string& name, int terms) {
+  if (name == "-") return {name};
+  for (const Spec& spec : kSchema) {
+    if (spec.owner == "op" && name == spec.name && kOwnInputs.count(name)) return {name, &spec};
+    for (int t = 0; t < terms && spec.owner == "term" && kTermInputs.count(spec.name); ++t)
+      if (name == std::string(spec.name) + std::to_string(t)) return {name, &spec, t};
   }
+  reject_unknown("the input", name);
 }
 
 }  // namespace
 
+View& Input::in(Problem& p) const {
+  if (spec->owner == "op") return p.*kOwnInputs.at(spec->name);
+  return p.terms[term].*kTermInputs.at(spec->name);
+}
+
 Attributes read_attributes(const Api& api, const KernelInfo* info) {
   const Reader reader(api, info);
-  Attributes attributes{};
-  const auto merged = reader.tensor<Index>("merged_heads", kInt64);
-  if (merged.size() != 4) reject("merged_heads must have 4 numbers");
-  attributes.query = read_layout(reader, "query_axes", merged[0], false);
-  attributes.key = read_layout(reader, "key_axes", merged[1], false);
-  attributes.value = read_layout(reader, "value_axes", merged[2], false);
-  attributes.output = read_layout(reader, "output_axes", merged[3], true);
-
+  const Texts texts =
+      reader.has_text("inputs")
+          ? Texts{reader.text("inputs"), reader.text("outputs"), reader.text("layouts"),
+                  reader.text("settings"), reader.text("terms")}
+          : from_version_1(reader);
+  Attributes attributes;
   Problem& constants = attributes.constants;
-  constants.scale = reader.number("scale");
-  constants.softcap = reader.number("softcap");
-  if (!std::isfinite(constants.scale)) reject("scale must be finite");
-  if (!std::isfinite(constants.softcap) || constants.softcap < 0)
-    reject("softcap must be finite and not negative");
-  const auto guard = reader.tensor<Index>("nan_guard", kInt64);
-  if (guard.size() != 1) reject("nan_guard must be one number");
-  constants.nan_guard = flag(guard[0], "nan_guard");
-  constants.precision = read_precision(reader);
-  read_terms(reader, attributes);
+  constants.precision = read_precision(reader.text("softmax_precision"));
+  read_settings(texts.settings, constants);
+
+  const auto layouts = split(texts.layouts, ' ');
+  if (layouts.size() != 4) reject("there must be 4 layouts");
+  attributes.query = read_layout(layouts[0]);
+  attributes.key = read_layout(layouts[1]);
+  attributes.value = read_layout(layouts[2]);
+  attributes.output = read_layout(layouts[3]);
+
+  for (const std::string& text : split(texts.terms, ' ')) {
+    const int t = constants.term_count++;
+    if (t == kMaxTerms) reject("there may be at most 8 terms");
+    read_term(text, constants.terms[t], attributes.from_end[t]);
+  }
+  for (const std::string& name : split(texts.inputs, ' '))
+    attributes.inputs.push_back(read_input(name, constants.term_count));
+  if (attributes.inputs.empty() || attributes.inputs[0].name != "query")
+    reject("the first input must be the query");
+  if (texts.outputs != "output") reject_unknown("the list of outputs", texts.outputs);
   return attributes;
 }
 

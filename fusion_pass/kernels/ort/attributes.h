@@ -1,23 +1,41 @@
-// A node's attributes, validated when the session is created.
+// A node's attributes, validated when the session is created. docs/op.md specifies them.
 #pragma once
 
+#include <vector>
+
 #include "ort/api.h"
+#include "ort/schema.h"
 #include "problem.h"
 
 namespace fusion_pass::ort {
 
 // How query, key, value or the output is stored.
 struct Layout {
-  int position[4];  // where batch, head, sequence and feature lie among the stored axes
-  Index merged;     // if not 0, the last two stored axes are one, and the first has this size
+  int position[4] = {0, 1, 2, 3};  // where batch, head, sequence and feature lie among its axes
+  Index merged = 0;  // if not 0, the last two stored axes are one, and the first has this size
+};
+
+struct Input {
+  std::string name;            // such as "mask0"
+  const Spec* spec = nullptr;  // null for a placeholder
+  int term = 0;
+
+  View& in(Problem& problem) const;  // its place in a call
 };
 
 struct Attributes {
+  std::vector<Input> inputs;  // one for each of the node's, or more in version 1
   Layout query, key, value, output;
   Problem constants;  // the fields that no input affects
-  bool from_end[kMaxTerms];
+  bool from_end[kMaxTerms] = {};
 };
 
+// The attributes that the two versions of the op store in different ways, as version 2 has them.
+struct Texts {
+  std::string inputs, outputs, layouts, settings, terms;
+};
+
+// Throws if one is malformed, or names anything that this library does not know.
 Attributes read_attributes(const Api& api, const KernelInfo* info);
 
 }  // namespace fusion_pass::ort

@@ -12,6 +12,7 @@ enum Axis { kBatch, kHead, kRow, kColumn };
 // A tensor seen as [batch, head, row, column].
 struct Operand {
   const char* name = "";
+  const Spec* spec = nullptr;
   Tensor tensor;
   Index size[4] = {1, 1, 1, 1};
   View view;
@@ -43,64 +44,82 @@ struct Operand {
   }
 };
 
-class Inputs {
- public:
-  Inputs(const Api& api, const Context* context) : api_(api), context_(context) {
-    api.check(KernelContext_GetInputCount, context, &count_);
-  }
-
-  std::size_t count() const { return count_; }
-
-  Operand matrix(std::size_t index, const char* name, const Layout& layout) const {
-    Operand operand = read(index, name, Type::f32);
-    const Tensor& tensor = operand.tensor;
-    if (!tensor.present) reject(std::string(name) + " is missing");
-    if (tensor.rank != (layout.merged ? 3u : 4u))
-      operand.fail(layout.merged ? "must have 3 axes" : "must have 4 axes");
-    Index stored[4] = {tensor.shape[0], tensor.shape[1], tensor.shape[2], tensor.shape[3]};
-    if (layout.merged) {
-      if (stored[2] % layout.merged)
-        operand.fail("does not split into " + std::to_string(layout.merged) + " heads");
-      stored[3] = stored[2] / layout.merged;
-      stored[2] = layout.merged;
-    }
-    operand.lay_out(stored, layout.position);
-    return operand;
-  }
-
-  // An optional input that broadcasts against the scores, aligned on its last axis.
-  Operand broadcast(std::size_t index, const char* name, Type kind) const {
-    Operand operand = read(index, name, kind);
-    const Tensor& tensor = operand.tensor;
-    if (!tensor.present) return operand;
-    Index stored[4] = {1, 1, 1, 1};
-    std::copy_n(tensor.shape, tensor.rank, stored + 4 - tensor.rank);
-    operand.lay_out(stored, {0, 1, 2, 3});
-    return operand;
-  }
-
- private:
-  // A `kind` of f32 stands for any of the three float types.
-  Operand read(std::size_t index, const char* name, Type kind) const {
-    const Value* value = nullptr;
-    if (index < count_) api_.check(KernelContext_GetInput, context_, index, &value);
-    Operand operand;
-    operand.name = name;
-    operand.tensor = read_tensor(api_, value, name);
-    if (!value) return operand;
-    const ElementType type = operand.tensor.type;
-    const bool fits = kind == Type::boolean ? type == kBool
-                      : kind == Type::i64   ? type == kInt64
-                                            : type == kFloat || type == kHalf || type == kBfloat;
-    if (!fits) operand.fail("has an unsupported element type");
-    operand.view.type = type == kHalf ? Type::f16 : type == kBfloat ? Type::bf16 : kind;
-    return operand;
-  }
-
-  const Api& api_;
-  const Context* context_;
-  std::size_t count_ = 0;
+struct KnownType {
+  ElementType element;
+  const char* name;
+  Type type;
 };
+constexpr KnownType kTypes[] = {{kFloat, "float32", Type::f32},
+                                {kHalf, "float16", Type::f16},
+                                {kBfloat, "bfloat16", Type::bf16},
+                                {kBool, "bool", Type::boolean},
+                                {kInt64, "int64", Type::i64}};
+
+Type type_of(const Operand& operand, const Spec& spec) {
+  for (const KnownType& known : kTypes)
+    if (known.element == operand.tensor.type && spec.takes(known.name)) return known.type;
+  operand.fail("has an unsupported element type");
+}
+
+void lay_out_matrix(Operand& operand, const Layout& layout) {
+  const Tensor& tensor = operand.tensor;
+  if (tensor.rank != (layout.merged ? 3u : 4u))
+    operand.fail(layout.merged ? "must have 3 axes" : "must have 4 axes");
+  Index stored[4] = {tensor.shape[0], tensor.shape[1], tensor.shape[2], tensor.shape[3]};
+  if (layout.merged) {
+    if (stored[2] % layout.merged)
+      operand.fail("does not split into " + std::to_string(layout.merged) + " heads");
+    stored[3] = stored[2] / layout.merged;
+    stored[2] = layout.merged;
+  }
+  operand.lay_out(stored, layout.position);
+}
+
+// Aligned on its last axis, as broadcasting has it.
+void lay_out_plainly(Operand& operand) {
+  const Tensor& tensor = operand.tensor;
+  Index stored[4] = {1, 1, 1, 1};
+  std::copy_n(tensor.shape, tensor.rank, stored + 4 - tensor.rank);
+  operand.lay_out(stored, {0, 1, 2, 3});
+}
+
+// Every input that is there and is no placeholder. Each one's view also goes into the Problem.
+std::vector<Operand> read_inputs(const Api& api, const Context* context,
+                                 const Attributes& attributes, Problem& p) {
+  std::size_t count = 0;
+  api.check(KernelContext_GetInputCount, context, &count);
+  if (count > attributes.inputs.size()) reject("there are more inputs than have names");
+  std::vector<Operand> operands;
+  operands.reserve(count);
+  for (std::size_t index = 0; index < count; ++index) {
+    const Input& input = attributes.inputs[index];
+    const Value* value = nullptr;
+    if (input.spec) api.check(KernelContext_GetInput, context, index, &value);
+    if (!value) continue;
+    Operand& operand = operands.emplace_back();
+    operand.name = input.name.c_str();
+    operand.spec = input.spec;
+    operand.tensor = read_tensor(api, value, operand.name);
+    operand.view.type = type_of(operand, *input.spec);
+    if (input.spec->role != "matrix") {
+      lay_out_plainly(operand);
+    } else {
+      lay_out_matrix(operand, input.name == "query" ? attributes.query
+                              : input.name == "key" ? attributes.key
+                                                    : attributes.value);
+    }
+    View& place = input.in(p);
+    if (place) operand.fail("is given twice");
+    place = operand.view;
+  }
+  return operands;
+}
+
+const Operand& required(const std::vector<Operand>& operands, std::string_view name) {
+  for (const Operand& operand : operands)
+    if (operand.name == name) return operand;
+  reject(std::string(name) + " is missing");
+}
 
 // The size of an axis that broadcasts across several operands: the one that is not 1.
 void widen(Index& common, Index size) {
@@ -119,11 +138,9 @@ View allocate_output(const Api& api, Context* context, const Layout& layout, con
   api.check(KernelContext_GetOutput, context, 0, shape, layout.merged ? 3 : 4, &value);
   Operand output;
   output.tensor = read_tensor(api, value, "the output");
-  const ElementType wanted = p.query.type == Type::f32   ? kFloat
-                             : p.query.type == Type::f16 ? kHalf
-                                                         : kBfloat;
-  if (output.tensor.type != wanted) reject("the output must have the query's element type");
-  output.view.type = p.query.type;
+  output.name = "the output";
+  output.view.type = type_of(output, kSchema[0]);
+  if (output.view.type != p.query.type) reject("the output must have the query's element type");
   output.lay_out(stored, layout.position);
   return output.view;
 }
@@ -131,19 +148,13 @@ View allocate_output(const Api& api, Context* context, const Layout& layout, con
 }  // namespace
 
 Problem bind(const Api& api, Context* context, const Attributes& attributes) {
-  const Inputs inputs(api, context);
   Problem p = attributes.constants;
-  const Operand query = inputs.matrix(kQuery, "query", attributes.query);
-  const Operand key = inputs.matrix(kKey, "key", attributes.key);
-  const Operand value = inputs.matrix(kValue, "value", attributes.value);
+  const std::vector<Operand> operands = read_inputs(api, context, attributes, p);
+  const Operand &query = required(operands, "query"), &key = required(operands, "key"),
+                &value = required(operands, "value");
   if (key.view.type != query.view.type || value.view.type != query.view.type)
     reject("query, key and value must have one element type");
-  if (inputs.count() > static_cast<std::size_t>(kFirstTerm + kTermInputs * p.term_count))
-    reject("there are more inputs than the terms attribute describes");
 
-  p.query = query.view;
-  p.key = key.view;
-  p.value = value.view;
   p.batch = query.size[kBatch];
   p.queries = query.size[kRow];
   p.head_size = query.size[kColumn];
@@ -160,31 +171,14 @@ Problem bind(const Api& api, Context* context, const Attributes& attributes) {
   p.group = heads ? heads / p.kv_heads : 0;
 
   // The sizes are final only once every input has been seen, so checking takes a second pass.
-  struct Extra {
-    Operand operand;
-    bool has_keys;
-  } extras[kInputCount];
-  int extra_count = 0;
-  const auto take = [&](std::size_t index, const char* name, Type kind, bool has_keys) {
-    if (index >= inputs.count()) return View{};
-    const Operand operand = inputs.broadcast(index, name, kind);
+  for (const Operand& operand : operands) {
+    if (operand.spec->role != "scores") continue;
     widen(p.batch, operand.size[kBatch]);
     widen(p.queries, operand.size[kRow]);
-    extras[extra_count++] = {operand, has_keys};
-    return operand.view;
-  };
-  p.scales = take(kScales, "scales", Type::f32, false);
-  p.sinks = take(kSinks, "sinks", Type::f32, false);
-  for (int t = 0; t < p.term_count; ++t) {
-    const std::size_t first = kFirstTerm + kTermInputs * t;
-    Term& term = p.terms[t];
-    term.bias = take(first + kBias, "a bias", Type::f32, true);
-    term.mask = take(first + kMask, "a mask", Type::boolean, true);
-    term.slopes = take(first + kSlopes, "slopes", Type::f32, false);
-    term.offset = take(first + kOffset, "an offset", Type::i64, false);
   }
 
   query.require(kBatch, p.batch, true);
+  query.require(kRow, p.queries, true);
   for (const Operand* operand : {&key, &value}) {
     operand->require(kBatch, p.batch, true);
     operand->require(kHead, p.kv_heads, true);
@@ -192,12 +186,12 @@ Problem bind(const Api& api, Context* context, const Attributes& attributes) {
   }
   key.require(kColumn, p.head_size, false);
   if (p.head_size == 0) query.fail("has a head size of 0");
-  for (int i = 0; i < extra_count; ++i) {
-    const Operand& operand = extras[i].operand;
+  for (const Operand& operand : operands) {
+    if (operand.spec->role != "scores") continue;
     operand.require(kBatch, p.batch, true);
     operand.require(kHead, heads, true);
     operand.require(kRow, p.queries, true);
-    operand.require(kColumn, extras[i].has_keys ? p.keys : 1, true);
+    operand.require(kColumn, operand.spec->axes[kColumn] == 'j' ? p.keys : 1, true);
   }
   for (int t = 0; t < p.term_count; ++t)
     if (attributes.from_end[t]) p.terms[t].shift = p.keys - p.queries;

@@ -5,9 +5,7 @@
 
 namespace fusion_pass::ort {
 
-enum Input { kQuery, kKey, kValue, kScales, kSinks, kFirstTerm };
-enum TermInput { kBias, kMask, kSlopes, kOffset, kTermInputs };
-constexpr std::size_t kInputCount = kFirstTerm + kTermInputs * kMaxTerms;
+constexpr std::size_t kMostInputs = 96;
 
 // Throws unless every index that the Problem allows lies inside its tensor.
 Problem bind(const Api& api, Context* context, const Attributes& attributes);

@@ -1,7 +1,5 @@
 #include "ort/providers.h"
 
-#include "ort/bind.h"
-
 namespace fusion_pass::ort {
 namespace {
 
@@ -20,7 +18,7 @@ class DeviceScratch {
   char* allocate(Index bytes) {
     const Value* query = nullptr;
     const MemoryInfo* where = nullptr;
-    api_.check(KernelContext_GetInput, context_, kQuery, &query);
+    api_.check(KernelContext_GetInput, context_, 0, &query);
     api_.check(GetTensorMemoryInfo, query, &where);
     api_.check(KernelContext_GetAllocator, context_, where, &allocator_);
     api_.check(KernelContext_GetScratchBuffer, context_, where, bytes, &data_);

@@ -47,24 +47,22 @@ CustomOp describe() {
   op.version = kApiVersion;
   op.name = [](const CustomOp*) { return "SDPA"; };
   op.provider = [](const CustomOp*) { return Provider::kName; };
-  op.input_count = [](const CustomOp*) { return kInputCount; };
-  op.input_type = [](const CustomOp*, std::size_t index) {
-    if (index < kScales) return Element;
-    if (index < kFirstTerm) return kFloat;
-    constexpr ElementType types[kTermInputs] = {kAnyType, kBool, kFloat, kInt64};
-    return types[(index - kFirstTerm) % kTermInputs];
+  // Both versions of the op share this one signature. `bind` checks the types, by the inputs'
+  // names.
+  op.input_count = [](const CustomOp*) { return kMostInputs; };
+  op.input_type = op.output_type = [](const CustomOp*, std::size_t index) {
+    return index ? kAnyType : Element;
   };
-  op.input_presence = [](const CustomOp*, std::size_t index) {
-    return index < kScales ? kRequired : kOptional;
-  };
+  op.input_presence = [](const CustomOp*, std::size_t i) { return i ? kOptional : kRequired; };
   op.input_memory = [](const CustomOp*, std::size_t) { return 0; };
-  op.output_count = [](const CustomOp*) { return std::size_t{1}; };
-  op.output_type = [](const CustomOp*, std::size_t) { return Element; };
-  op.output_presence = [](const CustomOp*, std::size_t) { return kRequired; };
+  op.output_count = [](const CustomOp*) { return std::size_t{2}; };
+  op.output_presence = [](const CustomOp*, std::size_t i) { return i ? kVariadic : kRequired; };
+  op.least_variadic_outputs = op.variadic_outputs_are_alike = [](const CustomOp*) { return 0; };
   op.create = create<Provider>;
   op.compute = compute<Provider>;
   op.destroy = [](void* kernel) { delete static_cast<Kernel<Provider>*>(kernel); };
-  op.start_version = op.end_version = [](const CustomOp*) { return 1; };
+  op.start_version = [](const CustomOp*) { return 1; };
+  op.end_version = [](const CustomOp*) { return 2; };
   return op;
 }
 

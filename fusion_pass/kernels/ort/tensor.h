@@ -9,7 +9,6 @@
 namespace fusion_pass::ort {
 
 struct Tensor {
-  bool present = false;
   ElementType type = kAnyType;
   std::size_t rank = 0;
   Index shape[4] = {};
@@ -28,7 +27,6 @@ struct Tensor {
 
 inline Tensor read_tensor(const Api& api, const Value* value, const char* name) {
   Tensor tensor;
-  if (!value) return tensor;
   ShapeInfo* info = nullptr;
   api.check(GetTensorTypeAndShape, value, &info);
   const std::unique_ptr<ShapeInfo, void (*)(ShapeInfo*)> owner(info,
@@ -40,7 +38,6 @@ inline Tensor read_tensor(const Api& api, const Value* value, const char* name) 
   void* data = nullptr;
   api.check(GetTensorMutableData, value, &data);
   tensor.data = static_cast<const char*>(data);
-  tensor.present = true;
   return tensor;
 }
 

@@ -10,6 +10,7 @@ from fusion_pass.graph.recipes.recipe import Recipe
 from fusion_pass.graph.shapes.sizes import Size
 from fusion_pass.graph.view import BOOL, INT64
 
+EDGE = "edge"  # the tag of a comparison that is one side of a band
 _EXACT = 2**24  # a float32 holds every position up to here
 
 
@@ -46,7 +47,7 @@ class Linear:
         for part, coefficient in self.parts:
             if part.op != "Positions":
                 return False
-            least = least + min(coefficient, 0) * (part.shape[part.detail] - 1)
+            least = least + min(coefficient, 0) * (part.shape[part.axis] - 1)
         return algebra.facts.at_least(least, 0)
 
     def to_recipe(self, algebra: Algebra) -> Recipe:
@@ -69,10 +70,10 @@ def linear(x: Recipe, depth: int = 16) -> Linear | None:
     if x.dtype.kind not in "if" or x.dtype.itemsize < 4:
         return None
     if x.op == "Size":
-        return Linear((), x.detail)
+        return Linear((), x.amount)
     if x.op == "Constant":
-        whole = x.dtype.kind == "i" or (abs(x.detail) <= _EXACT and x.detail == int(x.detail))
-        return Linear((), int(x.detail)) if whole else None
+        whole = x.dtype.kind == "i" or (abs(x.number) <= _EXACT and x.number == int(x.number))
+        return Linear((), int(x.number)) if whole else None
     if depth and x.op in ("Add", "Sub", "Mul", "Neg", "Cast"):
         forms = [linear(part, depth - 2) for part in x.inputs]
         a, b = forms[0], forms[-1]
@@ -89,7 +90,7 @@ def linear(x: Recipe, depth: int = 16) -> Linear | None:
 def edge(algebra: Algebra, key: Recipe, bound: Linear) -> Recipe:
     """key <= bound. It is a Less, marked so that case analysis finds it."""
     less = algebra.plain("Less", key, bound.shifted(1).to_recipe(algebra), dtype=BOOL)
-    return recipe.make("Less", less.inputs, "edge", BOOL, less.shape)
+    return recipe.make("Less", less.inputs, BOOL, less.shape, tag=EDGE)
 
 
 def bound_of(edge: Recipe) -> Linear:

@@ -310,7 +310,7 @@ def picked_in_order(reader: MaskReader, node: Node, window: Window) -> Recipe:
             case []:
                 indices.append(Index((), form.constant))
             case [(part, 1)] if part.op == "Positions":
-                piece = Piece(ROLES[part.detail], part.shape[part.detail])
+                piece = Piece(ROLES[part.axis], part.shape[part.axis])
                 indices.append(Index((piece,), form.constant))
             case _:
                 raise Unknown

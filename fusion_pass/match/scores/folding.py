@@ -12,6 +12,7 @@ import numpy as np
 from fusion_pass.graph.recipes import recipe
 from fusion_pass.graph.recipes.expressions import KEY, TRUE, equals, two_valued, varies
 from fusion_pass.graph.recipes.recipe import Recipe
+from fusion_pass.graph.rule_table import RuleTable
 from fusion_pass.graph.shapes.rules import permutation
 from fusion_pass.graph.shapes.sizes import Size, product
 from fusion_pass.graph.shapes.slicing import cuts
@@ -76,19 +77,8 @@ class Scores:
 
 
 Rule = Callable[[Scores, Step], Scores]
-_BEFORE: dict[str, Rule] = {}
-_AFTER: dict[str, Rule] = {}
-
-
-def folds(*ops: str, before: bool = True, after: bool = False) -> Callable[[Rule], Rule]:
-    """Registers a rule for ops before the softmax, after it, or both."""
-
-    def register(rule: Rule) -> Rule:
-        for table, wanted in ((_BEFORE, before), (_AFTER, after)):
-            table.update(dict.fromkeys(ops if wanted else (), rule))
-        return rule
-
-    return register
+_BEFORE, _AFTER = RuleTable[Rule](), RuleTable[Rule]()
+folds, folds_after = _BEFORE.add, _AFTER.add  # for ops before the softmax, and after it
 
 
 def fold_scores(scores: Scores, steps: list[Step], after: list[Step]) -> Scores:
@@ -138,7 +128,8 @@ def _stretched(scores: Scores, step: Step) -> Scores:
     return replace(scores, axes=tuple(axes))
 
 
-@folds(*RESHAPES, after=True)
+@folds(*RESHAPES)
+@folds_after(*RESHAPES)
 def reshaped(scores: Scores, step: Step) -> Scores:
     if step.node.op == "Identity":
         return scores
@@ -148,12 +139,14 @@ def reshaped(scores: Scores, step: Step) -> Scores:
     return replace(scores, axes=axes)
 
 
-@folds("Transpose", after=True)
+@folds("Transpose")
+@folds_after("Transpose")
 def transposed(scores: Scores, step: Step) -> Scores:
     return replace(scores, axes=permute(scores.axes, permutation(step.node)))
 
 
-@folds("Cast", "CastLike", after=True)
+@folds("Cast", "CastLike")
+@folds_after("Cast", "CastLike")
 def cast(scores: Scores, step: Step) -> Scores:
     to = step.node.output.dtype
     if to is None or not is_float(to) or (to != scores.dtype and to.itemsize < 4):
@@ -161,7 +154,8 @@ def cast(scores: Scores, step: Step) -> Scores:
     return scores
 
 
-@folds("Dropout", after=True)
+@folds("Dropout")
+@folds_after("Dropout")
 def dropout(scores: Scores, step: Step) -> Scores:
     training = step.node.optional(2)
     if training is not None and training.number != 0:
@@ -199,8 +193,8 @@ def scaled(scores: Scores, step: Step) -> Scores:
     scores = _stretched(scores, step)
     factor = scores.read(step.others[0])
     choice = two_valued(factor) if step.node.op == "Mul" else None
-    if choice and {choice[1].detail, choice[2].detail} == {0, 1}:  # s * mask
-        keep = choice[0] if choice[1].detail else scores.reader.algebra("Not", choice[0])
+    if choice and {choice[1].number, choice[2].number} == {0, 1}:  # s * mask
+        keep = choice[0] if choice[1].number else scores.reader.algebra("Not", choice[0])
         return scores.then(Action.REPLACE, keep, 0.0)
     return times(scores, factor, step.node, divide=step.node.op == "Div")
 
@@ -218,7 +212,7 @@ def times(scores: Scores, factor: Recipe, node: Node, *, divide: bool = False) -
             scores, scales=algebra(op, scores.scales or recipe.constant(1, FLOAT32), factor)
         )
     else:
-        c = float(factor.detail)
+        c = float(factor.number)
         if c == 0 or not math.isfinite(c):
             raise Refusal(f"{node} scales the scores by {c}")
         if c < 0 and any(change.action is Action.FLOOR for change in fills):
@@ -228,7 +222,7 @@ def times(scores: Scores, factor: Recipe, node: Node, *, divide: bool = False) -
     changes = [
         replace(change, tensor=algebra(op, change.tensor, factor))
         if change.action is Action.ADD
-        else replace(change, fill=algebra(op, recipe.constant(change.fill, FLOAT32), factor).detail)
+        else replace(change, fill=algebra(op, recipe.constant(change.fill, FLOAT32), factor).number)
         for change in scores.changes
     ]
     return replace(scores, changes=tuple(changes))
@@ -248,7 +242,7 @@ def masked(scores: Scores, step: Step) -> Scores:
     scores = _stretched(scores, step)
     keep, other = _kept(scores, step), scores.read(step.others[1])
     if other.scalar is not None:
-        return scores.then(Action.REPLACE, keep, other.detail)
+        return scores.then(Action.REPLACE, keep, other.number)
     filling = scores.reader.algebra("Where", keep, recipe.constant(0, FLOAT32), other)
     return scores.then(Action.REPLACE, keep, 0.0).then(Action.ADD, filling)
 
@@ -328,7 +322,7 @@ def normalised(scores: Scores, step: Step) -> Scores:
     return scores
 
 
-@folds("Slice", before=False, after=True)
+@folds_after("Slice")
 def without_sinks(scores: Scores, step: Step) -> Scores:
     facts = scores.reader.graph.facts
     shape, found = scores.reader.graph.shape(step.source), False
@@ -343,7 +337,7 @@ def without_sinks(scores: Scores, step: Step) -> Scores:
     return replace(scores, sink_column=None)
 
 
-@folds("Where", before=False, after=True)
+@folds_after("Where")
 def guarded(scores: Scores, step: Step) -> Scores:
     node = step.node
     scores = _stretched(scores, step)
@@ -364,14 +358,14 @@ def guarded(scores: Scores, step: Step) -> Scores:
     return _zeroed(scores, _kept(scores, step), node)
 
 
-@folds("Mul", before=False, after=True)
+@folds_after("Mul")
 def weighted(scores: Scores, step: Step) -> Scores:
     scores = _stretched(scores, step)
     factor = scores.read(step.others[0])
     if equals(factor, 1):
         return scores
     choice = two_valued(factor)
-    if not choice or (choice[1].detail, choice[2].detail) != (1, 0):
+    if not choice or (choice[1].number, choice[2].number) != (1, 0):
         raise Refusal(f"{step.node} scales its probabilities after they are normalised")
     return _zeroed(scores, choice[0], step.node)
 

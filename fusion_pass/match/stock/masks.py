@@ -109,7 +109,7 @@ def _over_keys(masks: StockMasks, x: Recipe, length: Size) -> Recipe:
         # ONNX Runtime cannot pad bfloat16, so a tensor is widened first.
         if part.op in ELEMENTWISE and part.inputs[0].dtype not in HALVES:
             inputs = [resized(inner) for inner in part.inputs]
-            return recipe.make(part.op, inputs, part.detail, part.dtype, (*rows, keys))
+            return part.remade(inputs, (*rows, keys))
         if part.op == "Positions" and part.shape[KEY] == length:
             return recipe.positions(KEY, keys)
         shortfall = facts.maximum(keys - length, 0)

@@ -67,7 +67,7 @@ def match_stock(node: Node, scope: Scope) -> Site:
         algebra = masks.reader.algebra
         root = algebra("Sqrt", algebra.cast(recipe.size(depth), FLOAT32))
         scales = algebra("Reciprocal", root)
-        scale, scales = (1.0, scales) if scales.scalar is None else (scales.detail, None)
+        scale, scales = (1.0, scales) if scales.scalar is None else (scales.number, None)
     softcap = node.attributes.get("softcap", 0.0)
     if softcap < 0:
         raise Refusal("its soft cap is negative, which ONNX applies and ONNX Runtime ignores")
@@ -117,9 +117,9 @@ def _projected(node: Node) -> _Operands:
     graph, dtype = node.graph, element_type(node[0].dtype, node[1].dtype)
     source, weights = (recipe.existing(graph, node[index]) for index in range(2))
     shape = (*source.shape[:2], weights.shape[1])
-    packed = recipe.make("MatMul", [source, weights], None, dtype, shape)
+    packed = recipe.make("MatMul", [source, weights], dtype, shape)
     if bias := node.optional(2):
-        packed = recipe.make("Add", [packed, recipe.existing(graph, bias)], None, dtype, shape)
+        packed = recipe.make("Add", [packed, recipe.existing(graph, bias)], dtype, shape)
     widths, heads = projected_widths(node), node.attributes["num_heads"]
     ways = []
     for index, width in enumerate(widths):
@@ -158,7 +158,7 @@ def _ways_to_read(node: Node, scope: Scope, index: int) -> list[Access]:
         return ways_to_read(scope, value, axes, roles, source.dtype, scales=False)
     start = graph.shape(node[0])[2] * index
     own = recipe.narrow(recipe.existing(graph, bias), 0, start, source.shape[2])
-    biased = recipe.make("Add", [source, own], None, source.dtype, source.shape)
+    biased = recipe.make("Add", [source, own], source.dtype, source.shape)
     return _merged_and_plain(biased, Stop(value, axes), roles, node.attributes["num_heads"])
 
 

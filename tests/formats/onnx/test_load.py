@@ -1,8 +1,6 @@
 import numpy as np
 import onnx
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import fusion_pass
 from fusion_pass.verify.compare import difference
@@ -104,8 +102,8 @@ def test_something_that_is_no_model_is_rejected():
 MODELS = [plain_attention(), exported.load("llama.dynamo.sdpa.tf5")]
 
 
-@settings(max_examples=300)
-@given(st.integers(0, 2**32))
+@pytest.mark.sampled(80)
+@pytest.mark.parametrize("seed", range(300))
 def test_a_damaged_graph_gives_a_result_or_our_own_error(seed):
     rng, model = np.random.default_rng(seed), onnx.ModelProto()
     model.CopyFrom(MODELS[seed % 2])

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import onnx
 import onnx_ir as ir
@@ -6,8 +8,11 @@ from hypothesis import given, settings
 from onnx import helper, numpy_helper
 
 import fusion_pass
-from fusion_pass.formats.onnx.body import function_for
+from fusion_pass.formats.onnx import body
 from fusion_pass.formats.onnx.sessions import Runner
+from fusion_pass.graph.names import Names
+from fusion_pass.graph.recipes import recipe
+from fusion_pass.graph.shapes.facts import Facts
 from fusion_pass.op import reference
 from models import exported
 from models.net import MIN, Net
@@ -40,8 +45,12 @@ def test_the_function_body_matches_the_reference_in_every_opset(seed):
     if any(x.dtype.name == "bfloat16" for x in feed.values()):
         opset = max(opset, 13)
     model.opset_imports[""] = opset
-    function = function_for(list(model.graph), opset)
-    model.functions[function.identifier()] = function
+    facts, fixed = Facts(), seed % 2
+
+    def stand_in(x):
+        return recipe.outside(facts, None, x.dtype, x.shape if fixed else [None] * x.ndim)
+
+    body.define(model, {model.graph[0]: attention.map(stand_in)}, Names())
     (got,) = Runner(ir.to_proto(model), library=False)(feed).values()
     np.testing.assert_allclose(
         got.astype(np.float64), reference.attend(attention), rtol=0, atol=error_bound(attention)
@@ -67,7 +76,7 @@ def test_the_opset_stays_as_it_was(opset):
     result = assert_fuses(model, feed)
     assert {(x.domain, x.version) for x in result.model.opset_import} == {
         ("", opset),
-        ("fusion_pass", 1),
+        ("fusion_pass", 2),
     }
     assert result.report.sites[0].checked_on == "captured"
 
@@ -140,9 +149,11 @@ def test_the_interface_and_the_metadata_stay_and_the_callers_model_is_untouched(
     onnx.checker.check_model(fused, full_check=True)
 
 
-def test_sites_with_different_features_share_one_body():
-    net = Net()
-    q, k, v = qkv(net)
+@pytest.mark.parametrize("opset", [11, 18])
+@pytest.mark.parametrize("fixed", [False, True])
+def test_sites_with_different_features_share_one_body(opset, fixed):
+    net = Net(opset)
+    q, k, v = (net.input(name, x.shape) for name, x in qkv_feed().items()) if fixed else qkv(net)
     causal = net.Less(net.distance(q, k), 1)
     outputs = [
         net.attention(q, k, v),
@@ -156,12 +167,15 @@ def test_sites_with_different_features_share_one_body():
     assert len(assert_fuses(net.model(*outputs, merged), qkv_feed(), sites=5).model.functions) == 1
 
 
-def test_attention_added_to_a_fused_model_is_fused_beside_the_old_ops():
-    model = fusion_pass.fuse(plain_attention()).model
+@pytest.mark.parametrize("version", [1, 2])
+def test_attention_added_to_a_fused_model_is_fused_beside_the_old_ops(version):
+    released = onnx.load(Path(__file__).parents[2] / "released/files/features.native.onnx")
+    model = released if version == 1 else fusion_pass.fuse(plain_attention()).model
+    extras = {"scale": np.array(0.2, "f"), "shift": np.array(1), "bias": normal(1, H, SQ, SK)}
     net = Net()
-    net._count = iter(range(100, 200))
+    net._count = iter(range(1000, 1100))
     y = net.attention("q", "k", "v", lambda s: net.Add(s, normal(SQ, SK)))
     model.graph.MergeFrom(net.model(y).graph)
     fused = fusion_pass.fuse(model).model
-    assert (op_counts(fused)["SDPA"], len(fused.functions)) == (2, 1)
-    assert_same_outputs(model, fused, qkv_feed())
+    assert (op_counts(fused)["SDPA"], len(fused.functions)) == (op_counts(model)["SDPA"] + 1, 1)
+    assert_same_outputs(model, fused, qkv_feed() | (extras if version == 1 else {}))

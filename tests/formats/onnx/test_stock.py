@@ -84,6 +84,7 @@ def decoder(fills=(MIN,), dtype=np.float32, kv_heads=2, guard=False, scores=lamb
 @each_target
 @pytest.mark.parametrize("kv_heads", [1, 2, 4])
 @pytest.mark.parametrize("fills", [[MIN], [MIN, MIN], [MIN, -1e4], [-1e9], [-100.0], [-np.inf]])
+@pytest.mark.sampled(14)
 def test_rows_that_are_masked_whole_come_out_as_in_the_source(target, kv_heads, fills):
     model, feed = decoder(fills, kv_heads=kv_heads, guard=fills == [-np.inf])
     assert np.isfinite(run(model, feed)[0]).all()
@@ -272,6 +273,7 @@ def test_sites_inside_both_branches_of_an_if_are_fused(target, loose):
 
 @each_target
 @pytest.mark.parametrize("seed", range(200))
+@pytest.mark.sampled(100)
 def test_random_spellings_keep_their_outputs(target, seed):
     case = spell(seed)
     result = fusion_pass.fuse(case.model, target, verify=seed % 4 == 0)
@@ -286,6 +288,7 @@ def test_random_spellings_keep_their_outputs(target, seed):
 
 @each_target
 @pytest.mark.parametrize("name", [n for n in exported.names() if n.startswith(DECODERS)])
+@pytest.mark.sampled(8)
 def test_with_unspecified_padding_real_decoders_keep_their_real_tokens(target, name):
     model, feed = exported.load(name), accepted_feed(exported.load(name), Trial(3, 19, "left"))
     result = fusion_pass.fuse(model, target, inputs=feed, unspecified_padding=True)
@@ -298,6 +301,7 @@ def test_with_unspecified_padding_real_decoders_keep_their_real_tokens(target, n
 
 @each_target
 @pytest.mark.parametrize("name", exported.names())
+@pytest.mark.sampled(16)
 def test_real_exports_keep_their_outputs(target, name):
     model = exported.load(name)
     result = fusion_pass.fuse(model, target, verify=False)

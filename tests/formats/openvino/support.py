@@ -56,7 +56,7 @@ def op_model(attention, *, dynamic=False):
 
 def with_floats(attention, dtype):
     """With the operands in this type, and any other 16-bit tensor too."""
-    operands = [id(x) for x in attention.tensors[:3]]
+    operands = [id(x.tensor) for x in attention.matrices]
     return attention.map(
         lambda x: x.astype(dtype) if id(x) in operands or x.dtype.itemsize == 2 else x
     )

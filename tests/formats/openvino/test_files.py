@@ -105,9 +105,10 @@ def test_bad_arguments_are_refused(folder, arguments, message):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('op_version="1"', 'op_version="2"', "newer release"),
-        ('scale="0.3', 'scale="1; #error 0.3', "malformed"),
-        ('layouts="bshd:4', 'layouts="bbbd:4', "malformed"),
+        ('op_version="2"', 'op_version="3"', "newer release"),
+        ("scale=0.3", "scale=1; #error 0.3", "malformed"),
+        ('layouts="bshd', 'layouts="bbbd', "malformed"),
+        ("scale=0.3", "dilation=2,scale=0.3", '"dilation" is unknown'),
         ('inputs="query', 'inputs="query sinks', "malformed"),
     ],
 )
@@ -144,6 +145,7 @@ def test_the_sources_weights_are_neither_overwritten_nor_trusted_once_changed(fo
 
 
 @pytest.mark.parametrize("device", ["CPU", pytest.param("GPU", marks=pytest.mark.gpu)])
+@pytest.mark.sampled(1)
 def test_verify_and_bench_take_a_device(device):
     command("fuse", "model.xml", "-o", "fused.xml", "--target", "openvino-gpu")
     assert "outputs agree" in command("verify", "model.xml", "fused.xml", "--device", device).stdout

@@ -27,6 +27,7 @@ def attention(feed, *terms, **fields):
 
 
 @pytest.mark.parametrize("seed", range(48))
+@pytest.mark.sampled(10)
 def test_every_feature_stays_within_each_modes_bound(seed):
     case = random_attention(seed, MODES[seed % 4] if seed >= 24 else "fp32")
     assert_matches_reference(with_floats(case, np.float32), dynamic=seed % 6 == 0)
@@ -54,6 +55,7 @@ def test_float16_scores_and_sums_cannot_overflow(queries):
 
 @pytest.mark.parametrize("size", [1, 72, 512])
 @pytest.mark.parametrize("queries", [1, 37])
+@pytest.mark.sampled(3)
 def test_any_head_size_runs_with_a_value_size_of_its_own(size, queries):
     feed = qkv_feed(queries=queries, keys=50, size=size) | {"v": normal(2, 4, 50, size + 3)}
     assert_matches_reference(attention(feed, scale=size**-0.5))
@@ -63,6 +65,7 @@ def test_any_head_size_runs_with_a_value_size_of_its_own(size, queries):
 @pytest.mark.parametrize(
     "limits", [Limits(48 << 10, 1024, 1, 255), Limits(4 << 10, 256, 1, 128), Limits(1024, 1, 1, 32)]
 )
+@pytest.mark.sampled(3)
 def test_other_devices_tiles_give_the_same_results(monkeypatch, limits, queries):
     monkeypatch.setattr(ov_compile, "device_limits", lambda _: limits)
     feed = qkv_feed(kv_heads=1, queries=queries, keys=300, size=80)
@@ -131,6 +134,7 @@ def test_the_16_bit_modes_really_round():
 
 @pytest.mark.parametrize("axis", range(4))
 @pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.sampled(2)
 def test_operands_may_be_views_into_one_tensor(axis, dynamic):
     parts = [normal(2, 9, 4, 6, seed=n) for n in range(3)]
     packed, layout = np.concatenate(parts, axis), Layout("bshd")

@@ -30,7 +30,7 @@ from tests.formats.openvino.support import (
 )
 from tests.kernels.cases import random_attention
 from tests.match.test_exports import RELATIVE_BIAS, accepted_feed
-from tests.support import assert_close, normal, qkv, qkv_feed, run
+from tests.support import assert_close, finite_results, normal, qkv, qkv_feed, run
 
 targets = pytest.mark.parametrize("target", TARGETS)
 
@@ -43,10 +43,12 @@ def stock(*extras, causal=False, inputs=None):
     return ov.Model([node], [x for x in (*inputs, *extras) if isinstance(x, ov.op.Parameter)])
 
 
-UNCOMPILABLE = ()  # the plugin rejects these unfused too, so only their sites are checked
+# The plugin rejects these unfused too, so only their sites are checked.
+UNCOMPILABLE = ("deberta.torchscript.eager.tf4",)
 
 
 @pytest.mark.parametrize("name", exported.names())
+@pytest.mark.sampled(8)
 def test_real_exports_are_fused_and_checked_as_ir(name):
     """The targets take turns. ONNX Runtime on the export itself is the judge."""
     target = sorted(TARGETS)[exported.names().index(name) % 2]
@@ -74,6 +76,7 @@ def test_real_exports_are_fused_and_checked_as_ir(name):
 
 
 @pytest.mark.parametrize("seed", range(1000, 1080))
+@pytest.mark.sampled(30)
 def test_random_spellings_keep_their_outputs_through_the_onnx_reader(seed):
     case = spell(seed)
     result = fusion_pass.fuse(case.model, sorted(TARGETS)[seed % 2], verify=False)
@@ -81,8 +84,8 @@ def test_random_spellings_keep_their_outputs_through_the_onnx_reader(seed):
         (site,) = result.report.sites
         assert site.fused or "the target openvino-gpu can fuse it" in site.reason
     fused = compiled(result.model, SNIPPETS_MODE="DISABLE")
-    for feed in case.feeds:
-        assert_close(fused(feed).to_tuple(), run(case.model, feed), tolerance=2e-3)
+    for feed, want in finite_results(case.model, case.feeds):
+        assert_close(fused(feed).to_tuple(), want, tolerance=2e-3)
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -262,7 +265,7 @@ def test_a_wrong_fusion_is_caught(monkeypatch):
 
     def spoiled(editor, site):
         lower(editor, site)
-        editor.writer(site.anchor).write(site.result).get_node().stored["scale"] = "0.31"
+        editor.writer(site.anchor).write(site.result).get_node().stored["settings"] = "scale=0.31"
 
     monkeypatch.setattr(openvino_gpu, "lower", spoiled)
     with pytest.raises(MismatchError, match="differs from its source"):

@@ -51,6 +51,7 @@ def plugin_macros(tensors):
         ("half", 1, 128, True),
     ],
 )
+@pytest.mark.sampled(3)
 def test_the_kernel_compiles_for_intel_gpus_without_spills(
     tmp_path, device, element, queries, size, rich
 ):

@@ -75,6 +75,7 @@ def cache(tmp_path, monkeypatch):
         if "warpgroups" not in target or name in ("dense", "padded")
     ],
 )
+@pytest.mark.sampled(6)
 def test_a_variant_compiles_cleanly(name, target):
     log = compile_variant((COMMON | RARE)[name], *TARGETS[target])
     assert "warning" not in log and "Performance Loss" not in log, log

@@ -119,10 +119,10 @@ class Standard(StockTarget):
 
 def _has_stated_width(call: StockCall) -> bool:
     """With merged heads, ONNX's shape inference takes a width of V that it does not know for 0."""
-    value = call.value("b j he")
-    if value.op == "Value" and (value.detail.producer is None or value.detail.is_output):
-        return isinstance((value.detail.declared or [None])[-1], int)
-    return isinstance(value.shape[-1], int)
+    tensor = call.value("b j he")
+    if (value := tensor.value) and (value.producer is None or value.is_output):
+        return isinstance((value.declared or [None])[-1], int)
+    return isinstance(tensor.shape[-1], int)
 
 
 def _caps_and_masks(call: StockCall) -> bool:

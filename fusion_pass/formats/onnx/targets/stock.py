@@ -14,7 +14,7 @@ from fusion_pass.formats.onnx.targets.target import Lowered
 from fusion_pass.formats.onnx.view import standard_opset
 from fusion_pass.graph.recipes.recipe import Recipe
 from fusion_pass.graph.view import HALVES, Node
-from fusion_pass.lower.additive import cannot_be_added
+from fusion_pass.lower.additive import ADDITIVE, cannot_be_added
 from fusion_pass.lower.stock_call import StockCall
 from fusion_pass.match.site import Masks, Site
 
@@ -33,6 +33,7 @@ class StockNode:
 
 class StockTarget(ABC):
     runs_our_kernel = False
+    accepts = ADDITIVE | {"softcap"}  # which `cannot_take` narrows
     domain: str
 
     def __init__(self, model: ir.Model, *, unspecified_padding: bool) -> None:
@@ -78,7 +79,7 @@ class StockTarget(ABC):
         while inputs[-1] is None:
             inputs.pop()
         output = editor.builder(site.anchor.handle)(
-            node.op, *inputs, domain=self.domain, outputs=node.output_count, **node.attributes
+            node.op, *inputs, domain=self.domain, output_count=node.output_count, **node.attributes
         )
         writer.bind(call.raw_output(node.output), output)
         writer.bind(site.result, writer.write(call.output(node.output)))

@@ -23,6 +23,7 @@ class Lowered:
 class OnnxTarget(Protocol):
     """It is made for one model."""
 
+    accepts: frozenset[str]  # the features of the op that it knows
     masks: Masks
     runs_our_kernel: bool
 

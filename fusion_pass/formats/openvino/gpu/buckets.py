@@ -10,6 +10,7 @@ from fusion_pass.formats.openvino.builder import Builder
 from fusion_pass.formats.openvino.package import Port
 from fusion_pass.formats.openvino.types import dimensions
 from fusion_pass.op.attention import Attention
+from fusion_pass.op.schema import spec_of
 
 # One query has a path of its own in the kernel, and one element along any axis broadcasts.
 BUCKETS = (1, *(2**n for n in range(6, 30)))
@@ -29,8 +30,9 @@ def bucketed(build: Builder, attention: Attention[Port]) -> Padded:
     The work on sizes is vectorised, as each op takes time. It has no comparison, as the plugin
     would run that on the device, and then wait for it.
     """
-    tensors = [x for x in attention.tensors if x is not None]
-    orders = [layout.order for layout in attention.layouts[:3]] + ["bhss"] * (len(tensors) - 3)
+    tensors, specs = list(attention.inputs.values()), list(map(spec_of, attention.inputs))
+    layouts = iter(attention.layouts)
+    orders = [next(layouts).order if spec.role == "matrix" else "bhss" for spec in specs]
     shapes = build.join(*(build("Shape", x) for x in tensors))
     is_open = np.array(
         [
@@ -50,7 +52,8 @@ def bucketed(build: Builder, attention: Attention[Port]) -> Padded:
     where = np.arange(4 * len(tensors)).reshape(-1, 4)  # of each logical size, in `shapes`
     for n, own in enumerate(attention.layouts[:3]):
         where[n] = where[n, own.to_logical]
-    rows, columns = [where[0, 2], *where[3:, 2]], [where[1, 2], *where[3:, 3]]
+    extras = where[[spec.role == "scores" for spec in specs]]
+    rows, columns = [where[0, 2], *extras[:, 2]], [where[1, 2], *extras[:, 3]]
     queries = build.with_axes("ReduceMax", build.pick(shapes, rows), [0])
     if len(rows) > 1:  # no rows at all, broadcast against one, are none
         least = build.with_axes("ReduceMin", build.pick(shapes, rows), [0])

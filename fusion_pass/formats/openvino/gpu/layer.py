@@ -15,12 +15,13 @@ from fusion_pass.errors import OptionError, brief
 from fusion_pass.formats.openvino.builder import Builder
 from fusion_pass.formats.openvino.gpu import tiles as tiling
 from fusion_pass.formats.openvino.gpu.buckets import bucketed, cut
-from fusion_pass.formats.openvino.gpu.source import ENTRY, SIZES, kernel_source, work_size
+from fusion_pass.formats.openvino.gpu.source import ACCEPTS, ENTRY, SIZES, kernel_source, work_size
+from fusion_pass.formats.openvino.layouts import merge_heads, split_heads, with_four_axes
 from fusion_pass.formats.openvino.op import expand, logical_sizes, output_sizes, partial_shape
 from fusion_pass.formats.openvino.package import OvModel, OvNode, Port, ov
-from fusion_pass.formats.openvino.plain import merge_heads, split_heads, with_four_axes
 from fusion_pass.formats.openvino.types import dimensions
 from fusion_pass.op.attention import Attention, Layout, Operand
+from fusion_pass.op.features import require
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class Variant:
 
     @property
     def inputs(self) -> int:
-        return 1 + sum(number is not None for number in self.attention.tensors)
+        return 1 + len(self.attention.inputs)
 
 
 class Kernels:
@@ -51,9 +52,9 @@ class Kernels:
 
     def call(self, build: Builder, attention: Attention[Port]) -> Port:
         """Computes the attention: pads its inputs, runs the kernel, and cuts the padding off."""
+        require(attention, ACCEPTS, "the OpenCL kernel")
         query, key, value = (
-            Operand(split_heads(build, x), Layout(x.layout.order))
-            for x in (attention.query, attention.key, attention.value)
+            Operand(split_heads(build, x), Layout(x.layout.order)) for x in attention.matrices
         )
         plain = replace(attention, query=query, key=key, value=value)
         plain = replace(plain, output=Layout(attention.output.order))
@@ -114,7 +115,7 @@ def _op_class(variant: Variant, instances: list[OvNode]) -> type:
 
     def infer(self: OvNode) -> None:
         sizes = variant.attention.map(lambda number: dimensions(self.input(number)))
-        shape = partial_shape(output_sizes(sizes, padded=True))
+        shape = partial_shape(sizes.output.stored(output_sizes(sizes, padded=True)))
         self.set_output_type(0, self.get_input_element_type(0), shape)
 
     members = {"__init__": initialise, "validate_and_infer_types": infer}

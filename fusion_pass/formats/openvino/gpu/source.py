@@ -12,7 +12,9 @@ import numpy as np
 
 from fusion_pass.formats.openvino.gpu.tiles import Limits, Tiles
 from fusion_pass.op.attention import Action, Attention, Term
+from fusion_pass.op.features import VERSION_1
 
+ACCEPTS = VERSION_1
 ENTRY = "attention"
 SIZES = 3  # the input that holds the true sizes
 _FILES = ("tensors", "softmax", "skipping", "prefill", "decode", "attention")
@@ -38,7 +40,7 @@ def work_size(attention: Attention[int], tiles: Tiles) -> str:
 
 
 def _feature_macros(attention: Attention[int]) -> dict[str, object]:
-    inputs = sorted({SIZES, *(n for n in attention.tensors if n is not None)})
+    inputs = sorted({SIZES, *attention.inputs.values()})
     layouts = dict(zip(("QUERY", "KEY", "VALUE", "OUTPUT"), attention.layouts, strict=True))
     return {
         "EACH_INPUT(X)": " ".join(f"X({n})" for n in inputs),

@@ -3,8 +3,14 @@
 from __future__ import annotations
 
 from fusion_pass.formats.openvino.editor import Editor
+from fusion_pass.formats.openvino.gpu.source import ACCEPTS
 from fusion_pass.formats.openvino.op import FusionPassSDPA
 from fusion_pass.match.site import Site
+from fusion_pass.op.features import refusal
+
+
+def obstacle(site: Site) -> str | None:
+    return refusal(site.attention, ACCEPTS, "the target openvino-gpu")
 
 
 def lower(editor: Editor, site: Site) -> None:

@@ -10,16 +10,20 @@ import numpy as np
 
 from fusion_pass.formats.openvino.builder import Builder
 from fusion_pass.formats.openvino.editor import Editor
+from fusion_pass.formats.openvino.layouts import plain_operands, stored, with_four_axes
 from fusion_pass.formats.openvino.package import Port
-from fusion_pass.formats.openvino.plain import plain_operands, stored, with_four_axes, with_term
 from fusion_pass.formats.openvino.targets.pinning import pinned_op
 from fusion_pass.formats.openvino.types import dimensions
 from fusion_pass.graph.kinds import comes_from_state
+from fusion_pass.graph.recipes.expressions import Algebra
+from fusion_pass.graph.recipes.recipe import Recipe
 from fusion_pass.graph.shapes.sizes import Size
 from fusion_pass.graph.view import FLOAT32
-from fusion_pass.lower.additive import LOWEST, cannot_be_added, lower_bound, wants_zeros
+from fusion_pass.lower.additive import ADDITIVE, cannot_be_added, wants_zeros
 from fusion_pass.match.site import Site
 from fusion_pass.op.attention import Attention, Term
+from fusion_pass.op.decomposition import LOWEST, lower_bound, number, with_terms
+from fusion_pass.op.features import refusal
 
 _OP = "ScaledDotProductAttention"
 _INSTEAD = "the target openvino-gpu can fuse it"
@@ -40,6 +44,8 @@ def obstacle(site: Site) -> str | None:
         )
     if attention.softcap:
         return f"OpenVINO's stock op has no soft cap; {_INSTEAD}"
+    if unknown := refusal(attention, ADDITIVE, "the target openvino"):
+        return unknown
     if what := cannot_be_added(attention.terms):
         return f"{what}, and OpenVINO's stock op can only add; {_INSTEAD}"
     return None
@@ -60,15 +66,15 @@ def lower(editor: Editor, site: Site) -> None:
     if own_rows != rows:
         query = build("Expand", query, writer.sizes([rows, 1]))
 
-    causal = rows == keys and _is_plainly_causal(attention.terms)
-    mask = zero = build.constant(0, FLOAT32)
-    for term in () if causal else attention.terms:
-        mask = with_term(build, term, mask, writer.sizes([rows]), writer.sizes([keys]))
+    causal = rows == keys and _is_plainly_causal(site.attention.terms)
+    terms, algebra = () if causal else site.attention.terms, Algebra(site.anchor.graph.facts)
+    mask = writer.write(with_terms(algebra, number(0), terms, rows, keys))
+    zero = build.constant(0, FLOAT32)
     if not causal and not isinstance(keys, int) and (dimensions(mask) or [1])[-1] == 1:
         # Unless a mask spans the keys, the CPU plugin goes wrong once it has run on a single key.
         mask = build("Expand", mask, writer.sizes([keys]))
     mask, dead = mask if mask == zero else with_four_axes(build, mask), None
-    if not causal and lower_bound(attention.terms) < LOWEST:
+    if lower_bound(terms) < LOWEST:
         # The op gives NaN for a row of -inf, which then spreads to the real tokens.
         lowest = build.constant(LOWEST, FLOAT32)
         # A ReduceMax would not do: on the CPU it never gives less than the lowest finite number.
@@ -121,7 +127,7 @@ def _lengths(site: Site) -> tuple[Size, ...]:
     return tuple(x.shape[y.order.index("s")] for x, y in zip(tensors, layouts, strict=True))
 
 
-def _is_plainly_causal(terms: Sequence[Term[Port]]) -> bool:
+def _is_plainly_causal(terms: Sequence[Term[Recipe]]) -> bool:
     """The op's own flag makes it ignore its mask. It counts from the top left, unless the keys come
     from a variable, so it is only for square scores."""
     if len(terms) != 1 or not terms[0].hides:

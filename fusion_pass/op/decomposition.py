@@ -1,0 +1,176 @@
+"""The op in ordinary ops, as recipes.
+
+The ONNX function body, the graph that OpenVINO runs without our kernel, and the stock targets'
+masks are all written from here. Everything is computed in float32.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+
+from fusion_pass.graph.recipes import recipe
+from fusion_pass.graph.recipes.expressions import BATCH, FALSE, HEAD, KEY, QUERY, TRUE, Algebra
+from fusion_pass.graph.recipes.recipe import Recipe
+from fusion_pass.graph.shapes.facts import Facts
+from fusion_pass.graph.shapes.sizes import Shape, Size
+from fusion_pass.graph.view import BOOL, FLOAT32
+from fusion_pass.op.attention import Action, Attention, Layout, Operand, Term
+from fusion_pass.op.features import VERSION_1, require
+
+ACCEPTS = VERSION_1
+LOWEST = float(np.finfo(FLOAT32).min)
+
+
+def number(value: float) -> Recipe:
+    return recipe.constant(value, FLOAT32)
+
+
+def decomposed(facts: Facts, attention: Attention[Recipe], *, guards: bool = True) -> Recipe:
+    """The op's output, in its stored layout. Without `guards` a row of -inf gives NaN."""
+    require(attention, ACCEPTS, "the op's definition")
+    algebra = Algebra(facts)
+    query, key, value = (algebra.cast(logical(facts, x), FLOAT32) for x in attention.matrices)
+    attention = attention.map(with_four_axes)
+    rows = facts.stretched(x.shape[QUERY] for x in (query, *attention.extras) if x.shape)
+    keys = key.shape[2]
+
+    query = algebra("Mul", query, number(attention.scale))
+    scores = _grouped_product(facts, query, recipe.transpose(key, [0, 1, 3, 2]))
+    if attention.scales is not None:
+        scores = algebra("Mul", scores, algebra.cast(attention.scales, FLOAT32))
+    if attention.softcap:
+        cap = number(attention.softcap)
+        scores = algebra.plain("Tanh", algebra("Div", scores, cap), dtype=FLOAT32)
+        scores = algebra("Mul", scores, cap)
+    scores = with_terms(algebra, scores, attention.terms, rows, keys)
+    scores = with_sinks(algebra, scores, attention.sinks, keys)
+    weights = recipe.make("Softmax", [scores], FLOAT32, scores.shape, axis=KEY)
+    if attention.nan_guard:
+        weights = algebra("Where", algebra.plain("IsNaN", weights, dtype=BOOL), number(0), weights)
+    if attention.sinks is not None:
+        weights = recipe.narrow(weights, KEY, 0, keys)
+
+    output = _grouped_product(facts, weights, value)
+    if guards and not attention.nan_guard and lower_bound(attention.terms) < LOWEST:
+        mask = with_terms(algebra, number(0), attention.terms, rows, keys)
+        dead = dead_rows(algebra, with_sinks(algebra, mask, attention.sinks, keys))
+        output = algebra("Where", dead, number(0), output)
+    return stored(output, attention.output)
+
+
+def output_shape(facts: Facts, attention: Attention[Shape]) -> Shape:
+    """The stored output's, given the shape of each input."""
+    divide = partial(facts.quotient, exact=True)
+    query, key, value = (x.layout.logical(x.tensor, divide) for x in attention.matrices)
+    extras = [(1, 1, 1, 1, *shape)[-4:] for shape in attention.extras]
+    batch = facts.stretched(sizes[BATCH] for sizes in (query, key, value, *extras))
+    rows = facts.stretched(sizes[QUERY] for sizes in (query, *extras))
+    return tuple(attention.output.stored([batch, query[HEAD], rows, value[3]]))
+
+
+def split(facts: Facts, x: Operand[Recipe]) -> Operand[Recipe]:
+    """With its heads on an axis of their own, in the stored order."""
+    shape = x.layout.split(x.tensor.shape, partial(facts.quotient, exact=True))
+    return Operand(recipe.reshape(x.tensor, facts.resolve_all(shape)), Layout(x.layout.order))
+
+
+def logical(facts: Facts, x: Operand[Recipe]) -> Recipe:
+    """As [batch, heads, sequence, features]."""
+    return recipe.transpose(split(facts, x).tensor, x.layout.to_logical)
+
+
+def stored(x: Recipe, layout: Layout) -> Recipe:
+    """The inverse of `logical`."""
+    return recipe.reshape(recipe.transpose(x, layout.to_stored), layout.stored(x.shape))
+
+
+def with_four_axes(x: Recipe) -> Recipe:
+    """A single number stays one, as it broadcasts against anything."""
+    return recipe.reshape(x, (1,) * (4 - len(x.shape)) + x.shape) if x.shape else x
+
+
+def with_terms(
+    algebra: Algebra, scores: Recipe, terms: Sequence[Term[Recipe]], queries: Size, keys: Size
+) -> Recipe:
+    """The scores after each term in turn. From scores of 0, that is the one mask to add."""
+    for term in terms:
+        fill = number(term.fill)
+        if term.action is Action.FLOOR:
+            scores = algebra("Max", scores, fill)
+            continue
+        keep, gain = _keep_and_gain(algebra, term, queries, keys)
+        if term.action is Action.ADD:
+            scores = algebra("Add", scores, algebra("Where", keep, gain, fill))
+        else:
+            scores = algebra("Where", keep, algebra("Add", scores, gain), fill)
+    return scores
+
+
+def with_sinks(algebra: Algebra, scores: Recipe, sinks: Recipe | None, keys: Size) -> Recipe:
+    """With each row's sink as one more column."""
+    if sinks is None:
+        return scores
+    sinks = algebra.cast(sinks, FLOAT32)
+    rows = algebra.plain("Add", scores, sinks, dtype=FLOAT32).shape[:KEY] or (1, 1, 1)
+    parts = recipe.expand(scores, (*rows, keys)), recipe.expand(sinks, (*rows, 1))
+    return recipe.concat(parts, KEY)
+
+
+def dead_rows(algebra: Algebra, mask: Recipe) -> Recipe:
+    """Whether all of a row is -inf. Some runtimes' ReduceMax never gives less than LOWEST."""
+    hidden = algebra("Less", mask, number(LOWEST))
+    if hidden is FALSE:
+        return FALSE
+    alive = recipe.row_maximum(algebra.cast(algebra("Not", hidden), FLOAT32))
+    return algebra("Less", alive, number(1))
+
+
+def lower_bound(terms: Sequence[Term[Recipe]]) -> float:
+    """The least that the terms can make of a score of 0. Below LOWEST, that is -inf."""
+    least = 0.0
+    for term in terms:
+        if term.action is Action.FLOOR:
+            least = max(least, term.fill)
+        elif term.bias is not None or term.slopes is not None:
+            least = -np.inf
+        else:
+            least = min(least, term.fill if term.action is Action.REPLACE else least + term.fill)
+    return least
+
+
+def _keep_and_gain(
+    algebra: Algebra, term: Term[Recipe], queries: Size, keys: Size
+) -> tuple[Recipe, Recipe]:
+    """Which keys a term keeps, and what it adds to their scores."""
+    key = recipe.positions(KEY, keys)
+    lead = recipe.size(keys - queries if term.from_end else 0)
+    diagonal = algebra("Add", recipe.positions(QUERY, queries), lead)
+    diagonal = algebra("Add", diagonal, term.offset or recipe.size(0))
+    keep = term.mask or TRUE
+    if term.left is not None:
+        before = algebra("Sub", diagonal, recipe.size(term.left + 1))
+        keep = algebra("And", keep, algebra("Less", before, key))
+    if term.right is not None:
+        after = algebra("Add", diagonal, recipe.size(term.right + 1))
+        keep = algebra("And", keep, algebra("Less", key, after))
+    gain = algebra.cast(term.bias, FLOAT32) if term.bias else number(0)
+    if term.slopes:
+        distance = algebra.cast(algebra("Sub", key, diagonal), FLOAT32)
+        distance = algebra("Abs", distance) if term.absolute else distance
+        gain = algebra("Add", gain, algebra("Mul", algebra.cast(term.slopes, FLOAT32), distance))
+    return keep, gain
+
+
+def _grouped_product(facts: Facts, x: Recipe, y: Recipe) -> Recipe:
+    """x @ y, where several heads of x may share one of y. Those become more rows of one head."""
+    (batch, heads, rows, inner), (_, shared, _, columns) = x.shape, y.shape
+    shape = (facts.stretched([batch, y.shape[BATCH]]), heads, rows, columns)
+    if shared in (1, heads):
+        return recipe.make("MatMul", [x, y], FLOAT32, shape)
+    rows = rows * facts.quotient(heads, shared, exact=True)
+    folded = recipe.reshape(x, (batch, shared, rows, inner))
+    product = recipe.make("MatMul", [folded, y], FLOAT32, (shape[BATCH], shared, rows, columns))
+    return recipe.reshape(product, shape)
