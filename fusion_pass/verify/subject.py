@@ -24,8 +24,8 @@ class Subject(Protocol):
     def runner(self) -> Run:
         """With no lossy optimisation. This and the runs raise ModelError."""
 
-    def checks_shapes(self) -> bool:
-        """Whether a run on inputs that do not fit together is sure to fail, and not to crash."""
+    def may_try(self, feed: Feed) -> bool:
+        """Whether a run is sure to fail cleanly if these inputs do not fit together."""
 
     def as_deployed(self) -> dict[str, Subject]:
         """The other ways in which users run it, each under the words for a message."""

@@ -54,7 +54,7 @@ class Baseline:
             self._add(run, feed)
         samples = [] if given else self._generate(run, sampler)
         self._summary = Verification(None, "given" if given else "generated", len(self.feeds))
-        if samples and source.checks_shapes():
+        if samples:
             self._add_uneven(run, sampler, samples[0])
         # For each output, in the source's types and in float32: how far nudges have moved it.
         self._moved: dict[bool, dict[str, float]] = defaultdict(lambda: defaultdict(float))
@@ -87,9 +87,11 @@ class Baseline:
         """Adds feeds in which axes of one name differ in length, where the source accepts that."""
         samples = list(sampler.uneven(usual))
         for index in np.random.default_rng(0).permutation(len(samples))[:_UNEVEN_TRIES]:
-            with suppress(ModelError):
-                self._add(run, sampler.feed(samples[index], sampler.inputs))
-                self._summary.uneven_sets += 1
+            feed = sampler.feed(samples[index], sampler.inputs)
+            if self._source.may_try(feed):
+                with suppress(ModelError):
+                    self._add(run, feed)
+                    self._summary.uneven_sets += 1
 
     def require_repeatable(self) -> None:
         if node := next(filter(draws_random_numbers, self._view.all_nodes()), None):

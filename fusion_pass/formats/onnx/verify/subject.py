@@ -11,7 +11,7 @@ from fusion_pass.formats.onnx.op import precisions, with_precisions
 from fusion_pass.formats.onnx.save import weight_bytes
 from fusion_pass.formats.onnx.sessions import Runner
 from fusion_pass.formats.onnx.verify import variants
-from fusion_pass.graph.view import Value
+from fusion_pass.graph.view import Feed, Value
 from fusion_pass.verify.subject import Run, Subject
 
 
@@ -39,7 +39,7 @@ class OnnxSubject:
             proto, optimize=self.optimize, share_buffers=shares, library=self.library, cuda=cuda
         )
 
-    def checks_shapes(self) -> bool:
+    def may_try(self, feed: Feed) -> bool:
         return True
 
     def as_deployed(self) -> dict[str, Subject]:

@@ -13,6 +13,11 @@ from fusion_pass.formats.openvino.types import fill, to_array
 from fusion_pass.graph.view import Feed
 
 
+def require_fitting(model: OvModel, shapes: Sequence[Sequence[int]]) -> None:
+    """Raises RuntimeError if shape inference rejects inputs of these shapes."""
+    model.clone().reshape(dict(enumerate(map(ov.PartialShape, map(list, shapes)))))
+
+
 class Runner:
     """Runs a model, each time from its initial state. What OpenVINO rejects is a ModelError."""
 
@@ -47,7 +52,7 @@ class Runner:
 
     def _check_shapes(self, shapes: tuple[tuple[int, ...], ...]) -> None:
         if self._fitting is not None and shapes not in self._fitting:
-            self._model.clone().reshape(dict(enumerate(map(ov.PartialShape, map(list, shapes)))))
+            require_fitting(self._model, shapes)
             self._fitting.add(shapes)
 
     def __call__(self, feed: Feed) -> dict[str, Any]:

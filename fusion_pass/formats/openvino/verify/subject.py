@@ -11,9 +11,9 @@ from fusion_pass.formats.openvino.devices import exact_settings
 from fusion_pass.formats.openvino.op import set_precisions
 from fusion_pass.formats.openvino.package import OvModel, Port, cause, ov
 from fusion_pass.formats.openvino.types import numpy_type
-from fusion_pass.formats.openvino.verify.runner import Runner
+from fusion_pass.formats.openvino.verify.runner import Runner, require_fitting
 from fusion_pass.formats.openvino.walk import all_nodes, inner_name, interface_names
-from fusion_pass.graph.view import FLOAT32, HALVES, Value
+from fusion_pass.graph.view import FLOAT32, HALVES, Feed, Value
 from fusion_pass.verify.subject import NUDGE, Run, Subject
 
 
@@ -52,10 +52,17 @@ class OpenVinoSubject:
         config = exact_settings(device) | ({} if self.device else {"SNIPPETS_MODE": "DISABLE"})
         return Runner(self.model, self.inputs, self.outputs, device, config)
 
-    def checks_shapes(self) -> bool:
-        """The CPU plugin follows indices outside their tensor in these ops."""
+    def may_try(self, feed: Feed) -> bool:
+        """The CPU plugin runs on past some shapes that do not fit, and in these ops it follows
+        indices outside their tensor."""
         kinds = (node.get_type_name() for node in all_nodes(self.model))
-        return not any(kind.startswith(("GatherE", "GatherND", "Scatter")) for kind in kinds)
+        if any(kind.startswith(("GatherE", "GatherND", "Scatter")) for kind in kinds):
+            return False
+        try:
+            require_fitting(self.model, [feed[name].shape for name in self.inputs])
+        except RuntimeError:
+            return False
+        return True
 
     def as_deployed(self) -> dict[str, Subject]:
         """The plugins' own rewrites of a fused model are on in every run."""
