@@ -30,6 +30,7 @@ add_library(fusion_pass MODULE
   ${kernels}/cpu/device.cpp
   ${kernels}/cpu/plan.cpp
   ${kernels}/cpu/run.cpp
+  ${kernels}/cpu/call.cpp
   ${kernels}/cuda/cache.cpp
   ${kernels}/cuda/compiler.cpp
   ${kernels}/cuda/driver.cpp
@@ -39,9 +40,12 @@ add_library(fusion_pass MODULE
   ${kernels}/cuda/plan.cpp
   ${kernels}/cuda/run.cpp
   ${kernels}/cuda/source.cpp
+  ${kernels}/cuda/call.cpp
   ${kernels}/ort/attributes.cpp
   ${kernels}/ort/attributes_v1.cpp
   ${kernels}/ort/bind.cpp
+  ${kernels}/ort/bind_step.cpp
+  ${kernels}/ort/operand.cpp
   ${kernels}/ort/providers.cpp
   ${kernels}/ort/register.cpp)
 target_link_libraries(fusion_pass PRIVATE ${CMAKE_DL_LIBS})
@@ -63,7 +67,7 @@ target_include_directories(fusion_pass PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 
 # The CUDA kernels are compiled on first use, so the library carries their source.
 file(GLOB device_files RELATIVE ${kernels} CONFIGURE_DEPENDS ${kernels}/cuda/device/*.cuh)
-foreach(name problem.h cuda/arguments.h cuda/variant.h ${device_files})
+foreach(name problem.h step.h cuda/arguments.h cuda/variant.h ${device_files})
   file(READ ${kernels}/${name} text)
   string(APPEND embedded_files "{\"${name}\", R\"embedded(${text})embedded\"},\n")
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${kernels}/${name})

@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+DEV := dev,genai
 OPENCL := build/opencl
 PYTEST := PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pytest -n auto --dist worksteal
 KERNELS := $(shell find fusion_pass/kernels -name '*.cpp' -o -name '*.h' -o -name '*.cuh')
@@ -71,5 +72,5 @@ $(BIN)/python:
 
 # One stamp for each extra. The build folder is kept, so only changed kernels compile again.
 .venv/%.stamp: pyproject.toml CMakeLists.txt fusion_pass/op/operands.txt $(KERNELS) | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[$*]" --config-settings=build-dir=build/editable
+	$(BIN)/python -m pip install --quiet --editable ".[$(subst dev,$(DEV),$*)]" --config-settings=build-dir=build/editable
 	touch $@

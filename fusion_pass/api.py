@@ -7,10 +7,11 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from fusion_pass import pipeline
+from fusion_pass import folders, pipeline
 from fusion_pass.errors import ModelError, SaveError
 from fusion_pass.formats.choice import output_for
-from fusion_pass.formats.sources import ModelSource, name_of
+from fusion_pass.formats.sources import ModelSource, folder_of, name_of
+from fusion_pass.progress import Progress, silent
 from fusion_pass.report import Report
 from fusion_pass.verify.given import Inputs
 
@@ -19,14 +20,15 @@ class Result:
     """A fused model and the report on it."""
 
     def __init__(self, model: Any, report: Report, source: ModelSource) -> None:
-        self.report = report
-        self._output = output_for(model, source)
+        self.report, self._is_folder = report, bool(report.models)
+        self._output = model if self._is_folder else output_for(model, source)
 
     @property
     def model(self) -> Any:
         """The fused model: an `onnx.ModelProto`, or an `openvino.Model` for OpenVINO's targets.
 
-        For ONNX this reads any external weights into memory; `save` does not.
+        For ONNX this reads any external weights into memory; `save` does not. A folder's
+        result has no one model, and raises OptionError.
         """
         return self._output.model()
 
@@ -35,10 +37,12 @@ class Result:
 
         ONNX's external weights go to "PATH.data", and those of "NAME.xml" to "NAME.bin". If this
         fails or is interrupted, the source and any older file at `path` are still whole.
+
+        A folder's result is saved as a folder: a new or empty one, an older result, or the source.
         """
         if not isinstance(path, str | os.PathLike):
             raise SaveError(f"expected a path to save to, not {type(path).__name__}")
-        if os.fspath(path).endswith(("/", os.sep)):
+        if os.fspath(path).endswith(("/", os.sep)) and not self._is_folder:
             raise SaveError(f"{path}: is a folder; name the file to write")
         self._output.save(Path(path))
 
@@ -53,11 +57,13 @@ def fuse(
     tolerance: float = pipeline.DEFAULT_TOLERANCE,
     device: str | None = None,
     unspecified_padding: bool = False,
+    cache: str | None = None,
 ) -> Result:
     """Rewrites each attention in a model into one fused op. The caller's model is not changed.
 
     Args:
-        model: The path of an ONNX or IR file, an `onnx.ModelProto` or an `openvino.Model`.
+        model: The path of an ONNX or IR file, or of a folder with some; an `onnx.ModelProto`; or
+            an `openvino.Model`.
         target: What to write: "native" (the default for ONNX), "onnx", "ort", "openvino" (the
             default for IR) or "openvino-gpu".
         softmax_precision: "fp32", "fast", "bf16", "fp16" or "auto". A dict sets it for the sites
@@ -69,6 +75,7 @@ def fuse(
         device: The OpenVINO device that checks the fused model. The default is the CPU.
         unspecified_padding: For "onnx" and "ort": lets the outputs at padded positions be any
             finite numbers, which allows the stock ops' causal and grouped forms.
+        cache: "in-place" lets a plain decoder keep each past and its present in one buffer.
 
     Raises:
         ModelError: The model or the inputs cannot be read.
@@ -76,9 +83,15 @@ def fuse(
         MismatchError: Verification found a real difference.
     """
     options = pipeline.Options(
-        target, softmax_precision, inputs, verify, tolerance, device, unspecified_padding
+        target, softmax_precision, inputs, verify, tolerance, device, unspecified_padding, cache
     )
-    return Result(*pipeline.run(model, options), model)
+    return fuse_with(model, options)
+
+
+def fuse_with(model: ModelSource, options: pipeline.Options, progress: Progress = silent) -> Result:
+    if root := folder_of(model):
+        return Result(*folders.run(root, options, progress), model)
+    return Result(*pipeline.run(model, options, progress), model)
 
 
 def compile_openvino(

@@ -17,6 +17,7 @@ from fusion_pass.match.site import Miss, Site
 from fusion_pass.match.sites import find_sites
 from fusion_pass.op import precision
 from fusion_pass.op.attention import Precision
+from fusion_pass.passes.in_place import in_place
 from fusion_pass.progress import Progress, silent
 from fusion_pass.report import Report, SiteReport
 from fusion_pass.verify.given import Inputs, read_inputs
@@ -34,12 +35,17 @@ class Options:
     tolerance: float = DEFAULT_TOLERANCE
     device: str | None = None
     unspecified_padding: bool = False
+    cache: str | None = None
 
     def __post_init__(self) -> None:
         if self.target not in (None, *TARGETS):
             raise OptionError(
                 f'the target "{self.target}" is not available; choose from {", ".join(TARGETS)}'
             )
+        if self.cache not in (None, "in-place"):
+            raise OptionError(f'the cache "{self.cache}" is not available; choose in-place')
+        if self.cache and self.target not in (None, "native"):
+            raise OptionError("only the target native can keep a cache in place")
         precision.validate(self.softmax_precision)
         if not isinstance(self.tolerance, int | float) or not 0 <= self.tolerance < math.inf:
             raise OptionError("the tolerance must be a number that is not negative")
@@ -107,14 +113,17 @@ def _rewrite(analysis: Analysis, options: Options, progress: Progress) -> tuple[
     entries = [entry for entry in report.sites if entry.fused]
     modes = precision.assign(options.softmax_precision, [entry.name for entry in entries])
     given = None if options.inputs is None else read_inputs(options.inputs, view)
+    sites, plan = list(map(_with_precision, analysis.sites, modes)), None
+    if options.cache:
+        sites, plan = in_place(view, sites)
+        report.notes += [plan.note] if plan else []
     if not entries:
         report.verification.unchecked = "nothing changed"
         return draft.finish({}), report
     report.verification.unchecked = _why_not_verify(draft, options, modes)
 
     progress("Rewriting", 0, 0)
-    sites = list(map(_with_precision, analysis.sites, modes))
-    evidence = draft.rewrite(sites, evidence=report.verification.unchecked is None)
+    evidence = draft.rewrite(sites, evidence=report.verification.unchecked is None, in_place=plan)
     for site, entry, mode in zip(sites, entries, modes, strict=True):
         entry.precision = mode
         entry.notes += draft.site_notes(site.anchor)

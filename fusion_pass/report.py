@@ -39,6 +39,8 @@ class Verification:
     sensitivity: float | None = None  # how far rounding alone moves the source's outputs
     against_float32: bool = False  # the error is from the 16-bit source computed in float32
     uneven_sets: int = 0  # more input sets, in which axes of one name differ in length
+    steps: int = 0  # of generation, each on the cache that the one before left
+    shared_cache: bool = False  # they were also run with each past and present in one buffer
 
     def __str__(self) -> str:
         if self.error is None:
@@ -48,6 +50,9 @@ class Verification:
         text = f"The outputs agree with {source} to {self.error:.1e} on {sets}"
         if self.uneven_sets:
             text += f", and on {self.uneven_sets} where axes of one name differ"
+        if self.steps:
+            text += f", and over {self.steps} step{'s' * (self.steps != 1)} of generation"
+            text += " with the cache apart and shared" * self.shared_cache
         if self.sensitivity is not None:
             text += f"; rounding alone moves the source's own by {self.sensitivity:.1e}"
         return text + "."
@@ -62,6 +67,7 @@ class Report:
     sites: list[SiteReport] = field(default_factory=list)
     verification: Verification = field(default_factory=Verification)
     notes: list[str] = field(default_factory=list)
+    models: list[Report] = field(default_factory=list)  # for a folder: the report on each
 
     @property
     def fused(self) -> int:
@@ -69,7 +75,8 @@ class Report:
         return sum(site.fused for site in self.sites)
 
     def to_dict(self) -> dict[str, Any]:
-        return {"fused": self.fused, "left_alone": len(self.sites) - self.fused, **asdict(self)}
+        counts = {"fused": self.fused, "left_alone": len(self.sites) - self.fused}
+        return {**counts, **asdict(self), "models": [model.to_dict() for model in self.models]}
 
     def to_json(self) -> str:
         return json.dumps(self.to_dict(), indent=2) + "\n"
@@ -88,6 +95,14 @@ def plain(text: str, style: str = "") -> Text:
 
 def render(report: Report, *, done: bool = True) -> Iterator[RenderableType]:
     """With `done` false, speaks of what would be fused."""
+    for model in report.models:
+        yield plain(f"{model.model}:", "bold")
+        yield from render(model, done=done)
+    if report.models:
+        yield from (plain(f"Note: {note}.") for note in report.notes)
+        if len(report.models) > 1:
+            yield plain(f"In all, {report.fused} of {len(report.sites)} sites.", "bold")
+        return
     fused = [site for site in report.sites if site.fused]
     if fused:
         yield _table(fused, done=done)

@@ -4,6 +4,7 @@ import re
 import shlex
 from pathlib import Path
 
+import numpy as np
 import onnx
 import pytest
 from typer.testing import CliRunner
@@ -12,6 +13,7 @@ from fusion_pass.cli import app
 from fusion_pass.formats.openvino.package import ov
 from fusion_pass.op.precision import BOUNDS
 from models import exported, ov_nets
+from tests.support import run
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -37,6 +39,11 @@ def test_the_python_snippets_run(model_folder):
     for snippet in blocks("python"):
         exec(snippet, names)
     assert names["result"].report.fused == 2
+    # The generation loop gives the tokens that the source does on each whole prefix.
+    tokens, source = names["tokens"], exported.load("llama.torchscript.sdpa.past.tf4")
+    feed = {x.name: np.zeros((1, x.shape[1], 0, x.shape[3]), np.float32) for x in names["pasts"]}
+    feed |= {"input_ids": np.array([tokens]), "attention_mask": np.ones((1, len(tokens)), np.int64)}
+    assert run(source, feed)[0][0, 2:-1].argmax(axis=1).tolist() == tokens[3:]
 
 
 def test_the_commands_run(model_folder):

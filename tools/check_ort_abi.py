@@ -37,7 +37,7 @@ FIELDS = {
 
 def main() -> None:
     (header,) = sys.argv[1:]
-    calls = re.findall(r"^constexpr Call<(\d+), .*> (\w+);", OURS.read_text(), re.MULTILINE)
+    calls = re.findall(r"^constexpr Entry<(\d+), .*> (\w+);", OURS.read_text(), re.MULTILINE)
     claims = [f"offsetof(OrtApi, {name}) == {slot} * sizeof(void*)" for slot, name in calls]
     claims += [
         f"offsetof(OrtCustomOp, {theirs}) == offsetof(fusion_pass::ort::CustomOp, {ours})"

@@ -1,17 +1,19 @@
 """Published models for the checks and benchmarks. They are downloaded or exported on first use.
 
 Exporting needs `optimum-cli` (pip install "optimum-onnx[onnxruntime]"), which may live in an
-environment of its own.
+environment of its own. GenAI's builder needs PyTorch and transformers.
 """
 
 from __future__ import annotations
 
 import subprocess
+import sys
 from pathlib import Path
 
 EXPORTS = Path(__file__).parents[1] / "build" / "models"
 _TASKS = {
     "distilbert/distilgpt2": "text-generation-with-past",
+    "HuggingFaceTB/SmolLM2-135M-Instruct": "text-generation-with-past",
     "google-t5/t5-small": "text2text-generation-with-past",
     "google/vit-base-patch16-224": "image-classification",
     "openai/whisper-tiny": "automatic-speech-recognition-with-past",
@@ -51,3 +53,15 @@ def export(name: str) -> Path:
         command = ["optimum-cli", "export", "onnx", "-m", repository, "--task", _TASKS[repository]]
         subprocess.run([*command, EXPORTS / name], check=True)
     return EXPORTS / name
+
+
+def genai(precision: str) -> Path:
+    """The folder of SmolLM2-135M-Instruct as ONNX Runtime GenAI's builder writes it."""
+    from huggingface_hub import snapshot_download
+
+    if not (folder := EXPORTS / f"SmolLM2-genai-{precision}").exists():
+        source = snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", ignore_patterns="*/*")
+        options = ["-p", precision, "-e", "cpu", "--extra_options", "hf_token=false"]
+        builder = [sys.executable, "-m", "onnxruntime_genai.models.builder"]
+        subprocess.run([*builder, "-i", source, "-o", folder, *options], check=True)
+    return folder

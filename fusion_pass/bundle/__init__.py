@@ -8,11 +8,12 @@ from pathlib import Path
 
 from fusion_pass import pipeline
 from fusion_pass.bundle import cuda, ort
-from fusion_pass.bundle.folder import staging, write_manifest
+from fusion_pass.bundle.folder import BUNDLE, write_manifest
 from fusion_pass.bundle.sample import write_sample
 from fusion_pass.errors import OptionError
 from fusion_pass.formats.choice import ONNX_TARGETS
 from fusion_pass.formats.sources import is_openvino
+from fusion_pass.formats.staging import staging
 from fusion_pass.progress import Progress
 from fusion_pass.report import Report
 
@@ -29,7 +30,7 @@ def make_bundle(
     capabilities = cuda.capabilities(architectures)
     if capabilities and target != "native":
         raise OptionError(f"only the target native runs our CUDA kernel, and this is {target}")
-    with staging(folder) as new:
+    with staging(folder, BUNDLE) as new:
         fused, report = pipeline.run(model, replace(options, target=target), progress)
         progress("Saving", 0, 0)
         if target in ONNX_TARGETS:

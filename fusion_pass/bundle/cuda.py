@@ -20,10 +20,10 @@ from fusion_pass.formats.onnx.op import in_view
 from fusion_pass.formats.onnx.view import read_view
 from fusion_pass.graph.names import NATIVE_OP
 from fusion_pass.graph.shapes.sizes import Size, divide
-from fusion_pass.graph.view import Array, DType, Node, Unknown, Value
+from fusion_pass.graph.view import BOOL, Array, DType, Node, Unknown, Value
 from fusion_pass.kernels.cuda.driver import nvrtc_release
 from fusion_pass.kernels.cuda.offline import SHARED_MEMORY, compile_into, variants
-from fusion_pass.op.attention import Attention, Operand
+from fusion_pass.op.attention import Action, Attention, Layout, Operand, Term
 from fusion_pass.progress import Progress
 from fusion_pass.report import Report
 
@@ -89,20 +89,26 @@ def _calls(node: Node) -> Iterator[Attention[Array]]:
     )
     if not isinstance(depth, int) or not isinstance(width, int):
         raise Unknown("its head size is known only at run time")
+    lengths = _choices(None if attention.has_cache else keys, _LENGTHS)
     group = divide(heads, value_heads if key_heads == 1 else key_heads)
     dtype = _dtype(attention.query.tensor)
     has_rows = any(_sizes(node, x)[2] != 1 for x in attention.extras)
     rows = _choices(None if queries == 1 and has_rows else queries, _LENGTHS)
-    for count, i, j in product(_choices(group, _GROUPS), rows, _choices(keys, _LENGTHS)):
-        if queries == keys and i != j and queries != 1:
+    for count, i, j in product(_choices(group, _GROUPS), rows, lengths):
+        if queries == keys and i != j and queries != 1 and not attention.has_cache:
             continue
 
         def stand_in(x: Value, full: tuple[int, ...] = (1, count, i, j)) -> Array:
             shape = [1 if own == 1 else n for own, n in zip(_sizes(node, x), full, strict=True)]
             return _blank(shape, _dtype(x))
 
+        call = attention.map(stand_in)
+        if call.lengths is not None:  # as kernels/cuda/call.cpp turns them into a mask
+            term = Term(mask=_blank((1, 1, 1, j), BOOL), action=Action.REPLACE, fill=-np.inf)
+            call = replace(call, terms=(*call.terms, term))
         yield replace(
-            attention.map(stand_in),
+            call.without_step(),
+            output=Layout(),
             query=Operand(_blank((1, count, 1 if queries == 1 else i, depth), dtype)),
             key=Operand(_blank((1, 1, j, depth), dtype)),
             value=Operand(_blank((1, 1, j, width), dtype)),

@@ -8,16 +8,18 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from fusion_pass import pipeline
-from fusion_pass.api import Result
+from fusion_pass import folders, pipeline
+from fusion_pass.api import fuse_with
 from fusion_pass.bundle import make_bundle
 from fusion_pass.cli.comparison import verify_pair
 from fusion_pass.cli.doctor import examine
 from fusion_pass.cli.parameters import (
+    Cache,
     Device,
     First,
     Inputs,
     Model,
+    ModelOrFolder,
     Padding,
     PairDevice,
     Precision,
@@ -37,7 +39,7 @@ from fusion_pass.formats.files import atomically
 from fusion_pass.formats.onnx.demo import demo_model
 from fusion_pass.formats.onnx.load import source_weights
 from fusion_pass.formats.onnx.save import require_onnx_name
-from fusion_pass.formats.sources import ModelSource, weights_file
+from fusion_pass.formats.sources import ModelSource, folder_of, weights_file
 from fusion_pass.releases import own_release
 from fusion_pass.report import Report, render
 from fusion_pass.verify.samples import Trial
@@ -73,9 +75,12 @@ def _root(
 
 @app.command()
 def fuse(
-    model: Model,
+    model: ModelOrFolder,
     output: Annotated[
-        str, Option("--output", "-o", metavar="OUT", help="The file to write. It may be MODEL.")
+        str,
+        Option(
+            "--output", "-o", metavar="OUT", help="The file or folder to write. It may be MODEL."
+        ),
     ],
     target: Target = None,
     softmax_precision: Precision = "fp32",
@@ -86,6 +91,7 @@ def fuse(
     verify: Verify = True,
     device: Device = None,
     unspecified_padding: Padding = False,
+    cache: Cache = None,
 ) -> None:
     """Rewrite each attention into one fused op, check the result, and save it.
 
@@ -95,13 +101,17 @@ def fuse(
     """
     with short_errors():
         _protect(report, model, output, inputs)
-        require_onnx_name(Path(output))
+        if folder_of(model):
+            _require_outside(report, Path(output), "folder")
+            folders.require_writable(model, Path(output))
+        else:
+            require_onnx_name(Path(output))
         precisions = precision_request(softmax_precision, site_precision)
         options = pipeline.Options(
-            target, precisions, inputs, verify, tolerance, device, unspecified_padding
+            target, precisions, inputs, verify, tolerance, device, unspecified_padding, cache
         )
         with progress_bar() as progress:
-            result = Result(*pipeline.run(model, options, progress), model)
+            result = fuse_with(model, options, progress)
             progress("Saving", 0, 0)
             result.save(output)
         if output.endswith(".xml") and result.report.target in ONNX_TARGETS:
@@ -113,7 +123,7 @@ def fuse(
 
 @app.command()
 def inspect(
-    model: Model,
+    model: ModelOrFolder,
     report: ReportFile = None,
     target: Target = None,
     unspecified_padding: Padding = False,
@@ -126,8 +136,12 @@ def inspect(
         _protect(report, model)
         options = pipeline.Options(target, unspecified_padding=unspecified_padding)
         with progress_bar() as progress:
-            found = pipeline.analyse(model, progress, options).report
-        found.verification.unchecked = "the model was only inspected"
+            if folder_of(model):
+                found = folders.inspect(model, options, progress)
+            else:
+                found = pipeline.analyse(model, progress, options).report
+        for part in (found, *found.models):
+            part.verification.unchecked = "the model was only inspected"
         _publish(found, report)
 
 
@@ -205,8 +219,7 @@ def bundle(
     """
     with short_errors():
         _protect(report, model, None, inputs)
-        if report and Path(os.path.realpath(report)).is_relative_to(os.path.realpath(output)):
-            raise OptionError(f"{report}: the report must lie outside the bundle")
+        _require_outside(report, output, "bundle")
         precisions = precision_request(softmax_precision, site_precision)
         options = pipeline.Options(
             target, precisions, inputs, verify, tolerance, device, unspecified_padding
@@ -266,12 +279,23 @@ def _protect(
     real = os.path.realpath
     if output and inputs and real(output) == real(inputs):
         raise OptionError(f"{output}: holds the inputs; choose another name")
-    if report:
+    if report and folder_of(model) and os.path.exists(report):  # noqa: PTH110
+        _require_outside(report, model, "model's folder")
+    elif report:
         taken = [model, inputs, output, output and f"{output}.data"]
         taken += [weights_file(Path(output))] if output and output.endswith(".xml") else []
         taken += source_weights(model) if os.path.exists(report) else []  # noqa: PTH110
         if real(report) in {real(path) for path in taken if path}:
             raise OptionError(f"{report}: the report needs a file of its own")
+
+
+def _require_outside(report: Path | None, folder: Path, noun: str) -> None:
+    if (
+        report
+        and not is_standard_output(report)
+        and Path(os.path.realpath(report)).is_relative_to(os.path.realpath(folder))
+    ):
+        raise OptionError(f"{report}: the report must lie outside the {noun}")
 
 
 def _publish(report: Report, path: Path | None, *, wrote: str | None = None) -> None:

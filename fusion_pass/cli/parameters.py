@@ -10,6 +10,21 @@ from fusion_pass.errors import OptionError
 Model = Annotated[
     Path, Argument(help="An ONNX file, or OpenVINO IR (.xml).", show_default=False, readable=False)
 ]
+ModelOrFolder = Annotated[
+    Path,
+    Argument(
+        help="An ONNX file, OpenVINO IR (.xml), or a folder with some.",
+        show_default=False,
+        readable=False,
+    ),
+]
+Cache = Annotated[
+    str | None,
+    Option(
+        metavar="C",
+        help="`in-place` lets a plain decoder keep each past and its present in one buffer.",
+    ),
+]
 First = Annotated[Path, Argument(metavar="A", help="The original model.", readable=False)]
 Second = Annotated[Path, Argument(metavar="B", help="The fused model.", readable=False)]
 Inputs = Annotated[

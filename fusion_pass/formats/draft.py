@@ -11,6 +11,7 @@ from typing import Any, Protocol
 from fusion_pass.errors import FusionPassError, our_bug
 from fusion_pass.graph.view import Graph, Node
 from fusion_pass.match.site import Masks, Site
+from fusion_pass.passes.in_place import InPlace
 from fusion_pass.verify.excerpt import Excerpt
 from fusion_pass.verify.subject import Subject
 
@@ -43,7 +44,9 @@ class Draft(Protocol):
     def require_runtime(self) -> None:
         """Raises MissingRuntimeError if the model cannot be run here."""
 
-    def rewrite(self, sites: Sequence[Site], *, evidence: bool) -> Evidence | None: ...
+    def rewrite(
+        self, sites: Sequence[Site], *, evidence: bool, in_place: InPlace | None = None
+    ) -> Evidence | None: ...
 
     def site_notes(self, anchor: Node) -> list[str]:
         """What the report should say of a site that has been rewritten."""

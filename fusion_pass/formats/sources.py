@@ -29,6 +29,11 @@ def name_of(model: ModelSource) -> str:
     return os.fspath(model) if isinstance(model, str | os.PathLike) else "the model"
 
 
+def folder_of(model: ModelSource) -> Path | None:
+    is_folder = isinstance(model, str | os.PathLike) and os.path.isdir(model)  # noqa: PTH112
+    return Path(name_of(model)) if is_folder else None
+
+
 def weights_file(model: Path) -> Path:
     """Where IR keeps its weights."""
     return model.with_suffix(".bin")

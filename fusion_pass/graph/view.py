@@ -123,12 +123,19 @@ class Graph:
     outputs: list[Value] = field(default_factory=list)
     nodes: list[Node] = field(default_factory=list)  # in topological order
     facts: Facts = field(default_factory=Facts)
+    _places: dict[Node, int] = field(default_factory=dict)
 
     def all_nodes(self) -> Iterator[Node]:
         for node in self.nodes:
             yield node
             for subgraph in node.subgraphs:
                 yield from subgraph.all_nodes()
+
+    def place(self, node: Node) -> int:
+        """A number that is higher for each later node."""
+        if node not in self._places:
+            self._places = {node: index for index, node in enumerate(self.nodes)}
+        return self._places[node]
 
     def shape(self, value: Value) -> Shape:
         if value.shape is None:

@@ -7,7 +7,7 @@ namespace fusion_pass {
 
 using Index = std::int64_t;
 
-enum class Type { f32, f16, bf16, boolean, i64 };
+enum class Type { f32, f16, bf16, boolean, i64, i8 };
 enum class Precision { fp32, fast, bf16, fp16 };
 
 // What a term does with its fill value. The numbers are stored in models.
@@ -27,6 +27,7 @@ constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 constexpr Index bytes_of(Type type) {
   switch (type) {
     case Type::boolean:
+    case Type::i8:
       return 1;
     case Type::f16:
     case Type::bf16:
@@ -49,6 +50,9 @@ struct View {
   const char* row(Index batch, Index head, Index index) const {
     return data + batch * batch_stride + head * head_stride + index * row_stride;
   }
+  Index integer(Index batch, Index index = 0) const {
+    return *reinterpret_cast<const Index*>(row(batch, 0, index));
+  }
 };
 
 // With diagonal = query + shift + offset, a key is kept if the mask holds and
@@ -66,12 +70,14 @@ struct Problem {
   Index queries = 0, keys = 0, head_size = 0, value_size = 0;
   View query, key, value, output;  // columns are contiguous
   View scales, sinks;
+  View lengths;  // how many of the keys each batch entry has, if not all
   float scale = 1, softcap = 0;
   bool nan_guard = false;
   Precision precision = Precision::fp32;
   int term_count = 0;
   Term terms[kMaxTerms];
 
+  Index keys_of(Index entry) const { return lengths ? lengths.integer(entry) : keys; }
   bool has_no_output() const { return !batch || !group || !queries || !value_size; }
 };
 

@@ -20,7 +20,8 @@ from fusion_pass.lower.compaction import OLDEST_OPSET, compaction, reordered
 from fusion_pass.lower.stock_mask import MaskJoiner, suits_halves, with_hiding_fills
 from fusion_pass.match.site import Site
 from fusion_pass.op.attention import Layout, Operand, Term
-from fusion_pass.op.decomposition import LOWEST, split
+from fusion_pass.op.decomposition import LOWEST
+from fusion_pass.op.layouts import split
 
 _QUERY = {"b": "b", "h": "hg", "s": "i", "d": "d"}
 _KEY = {"b": "b", "h": "h", "s": "j", "d": "d"}

@@ -21,6 +21,9 @@ def describe(attention: Attention[Recipe]) -> str:
     parts += [f"soft cap {attention.softcap:g}"] * bool(attention.softcap)
     parts += dict.fromkeys(word for term in attention.terms for word in _words(term))
     parts += ["sinks"] * (attention.sinks is not None)
+    parts += ["rotary"] * bool(attention.rotated)
+    if past := attention.past_key:
+        parts += ["cache" if past.dtype == attention.query.tensor.dtype else f"{past.dtype} cache"]
     return ", ".join(parts)
 
 

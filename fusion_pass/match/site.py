@@ -35,11 +35,27 @@ class Site:
     notes: tuple[str, ...] = ()
     safe: bool = True  # a row of -inf gives zeros in the source too, rather than NaN
     has_wide_scores: bool = False  # the source computes QKᵀ in float32
+    presents: tuple[Recipe, ...] = ()  # stand for the op's present key and value, if it has a cache
+    # Replaced tensors that the source's own op leaves unspecified in part, each with where.
+    unspecified: tuple[tuple[Value, Recipe], ...] = ()
 
     @property
     def output(self) -> Value:
         """The tensor of the source that the op's result replaces."""
         return self.replacements[0][0]
+
+    @property
+    def caches(self) -> dict[Value, Value]:
+        """Each past that is an input, with the output that holds its present."""
+        pasts = (
+            x.value if x else None for x in (self.attention.past_key, self.attention.past_value)
+        )
+        outputs = {x: value for value, x in self.replacements if value.is_output}
+        return {
+            past: outputs[present]
+            for past, present in zip(pasts, self.presents, strict=False)
+            if past and past.producer is None and past.load is None and present in outputs
+        }
 
 
 @dataclass(frozen=True)

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 
 from fusion_pass.errors import FusionPassError, our_bug
 from fusion_pass.graph.view import Graph, Unknown, Value
 from fusion_pass.match.scope import Scope
 from fusion_pass.match.site import Masks, Miss, Refusal, Site
 from fusion_pass.match.softmax_site import match_softmax
+from fusion_pass.match.steps.cache import with_cache
+from fusion_pass.match.steps.rotary import with_rotation
 from fusion_pass.match.stock.nodes import STOCK_OPS, match_stock
 
 Obstacle = Callable[[Site], str | None]  # why a target cannot take a site
@@ -31,6 +34,7 @@ def find_sites(
             site = (match_softmax if node.op == "Softmax" else match_stock)(node, scope)
             if reason := obstacle(site):
                 raise Refusal(reason)
+            site = _with_step(site, scope, obstacle)
         except (Refusal, Unknown) as error:
             found.append(Miss(node, str(error) or "its shapes cannot be worked out"))
         except (FusionPassError, MemoryError):
@@ -41,3 +45,12 @@ def find_sites(
             scope.claim(site)
             found.append(site)
     return found
+
+
+def _with_step(site: Site, scope: Scope, obstacle: Obstacle) -> Site:
+    """With as much of what comes before the attention as is proved, and as the target takes."""
+    for extend in (with_cache, with_rotation):
+        with suppress(Unknown):
+            extended = extend(site, scope)
+            site = site if extended is site or obstacle(extended) else extended
+    return site

@@ -8,7 +8,7 @@ row of the same name in operands.txt.
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from enum import IntEnum
 from typing import Any, Generic, Literal, TypeVar
 
@@ -20,6 +20,10 @@ U = TypeVar("U")
 Precision = Literal["fp32", "fast", "bf16", "fp16"]
 MAX_TERMS = 8
 ABSORBING = -1e30  # adding this to a score gives the same as putting it in the score's place
+STEP_FIELDS = frozenset(
+    {"rotated", "interleaved", "cos", "sin", "positions", "past_key", "past_value", "cache"}
+    | {"key_scales", "value_scales", "extent", "starts", "lengths", "clears"}
+)
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,8 @@ class Layout:
 
     order: str = "bhsd"
     merged_heads: int = 0  # if not 0, the tensor has three axes, the last being heads × features
+    first_head: int = 0
+    heads: int = 0  # if not 0, only so many of the merged heads are meant, as in a packed QKV
 
     @property
     def to_logical(self) -> list[int]:
@@ -42,7 +48,8 @@ class Layout:
     def logical(self, shape: Sequence[Any], divide: Callable[[Any, int], Any]) -> list[Any]:
         """A stored shape as batch, heads, sequence and features."""
         split = self.split(shape, divide)
-        return [split[axis] for axis in self.to_logical]
+        batch, heads, *rest = (split[axis] for axis in self.to_logical)
+        return [batch, self.heads or heads, *rest]
 
     def stored(self, sizes: Sequence[Any]) -> list[Any]:
         """The inverse of `logical`. A size of None is unknown."""
@@ -112,13 +119,50 @@ class Attention(Generic[T]):
     nan_guard: bool = False  # a row whose probabilities are NaN gives zeros
     precision: Precision = "fp32"
 
+    # The first `rotated` features of Q and of the new keys turn in pairs, by these tables.
+    rotated: int = 0
+    interleaved: bool = False  # a pair is two neighbours, and not one feature of each half
+    cos: T | None = None
+    sin: T | None = None
+    positions: T | None = None  # each token's row in the tables, if that is not its own number
+
+    # With a past, `key` and `value` are the new rows, and the op attends to the present.
+    past_key: T | None = None
+    past_value: T | None = None
+    cache: Layout = Layout()
+    key_scales: T | None = None  # of an int8 cache
+    value_scales: T | None = None
+    extent: T | None = None  # its length is the number of keys, if that is not past + new
+    starts: T | None = None  # where each sequence's new rows go, if they are not the last keys
+    lengths: T | None = None  # how many of the keys each sequence has, if not all
+    clears: bool = False  # a present that is not the past's buffer gets zeros after a length
+
+    @property
+    def has_cache(self) -> bool:
+        return self.past_key is not None
+
+    @property
+    def has_step(self) -> bool:
+        """Whether the op does something to Q, K or V before it attends."""
+        return self.has_cache or bool(self.rotated) or any(x.heads for x in self.layouts)
+
+    def without_step(self) -> Attention[T]:
+        """With no rotation and no cache. The caller puts what they would give in their place."""
+        changes: dict[str, Any] = {x.name: x.default for x in fields(self) if x.name in STEP_FIELDS}
+        return replace(self, **changes)
+
+    @property
+    def outputs(self) -> list[str]:
+        return ["output"] + ["present_key", "present_value"] * self.has_cache
+
     @property
     def matrices(self) -> tuple[Operand[T], Operand[T], Operand[T]]:
         return self.query, self.key, self.value
 
     @property
     def layouts(self) -> tuple[Layout, ...]:
-        return self.query.layout, self.key.layout, self.value.layout, self.output
+        own = self.query.layout, self.key.layout, self.value.layout, self.output
+        return (*own, self.cache) if self.has_cache else own
 
     @property
     def inputs(self) -> dict[str, T]:

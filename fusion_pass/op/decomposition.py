@@ -7,18 +7,18 @@ masks are all written from here. Everything is computed in float32.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
 
 import numpy as np
 
 from fusion_pass.graph.recipes import recipe
-from fusion_pass.graph.recipes.expressions import BATCH, FALSE, HEAD, KEY, QUERY, TRUE, Algebra
+from fusion_pass.graph.recipes.expressions import BATCH, FALSE, KEY, QUERY, TRUE, Algebra
 from fusion_pass.graph.recipes.recipe import Recipe
 from fusion_pass.graph.shapes.facts import Facts
-from fusion_pass.graph.shapes.sizes import Shape, Size
+from fusion_pass.graph.shapes.sizes import Size
 from fusion_pass.graph.view import BOOL, FLOAT32
-from fusion_pass.op.attention import Action, Attention, Layout, Operand, Term
+from fusion_pass.op.attention import Action, Attention, Term
 from fusion_pass.op.features import VERSION_1, require
+from fusion_pass.op.layouts import logical, stored, with_four_axes
 
 ACCEPTS = VERSION_1
 LOWEST = float(np.finfo(FLOAT32).min)
@@ -29,7 +29,7 @@ def number(value: float) -> Recipe:
 
 
 def decomposed(facts: Facts, attention: Attention[Recipe], *, guards: bool = True) -> Recipe:
-    """The op's output, in its stored layout. Without `guards` a row of -inf gives NaN."""
+    """The output of an op with no step, in its layout. Without `guards` a row of -inf gives NaN."""
     require(attention, ACCEPTS, "the op's definition")
     algebra = Algebra(facts)
     query, key, value = (algebra.cast(logical(facts, x), FLOAT32) for x in attention.matrices)
@@ -59,37 +59,6 @@ def decomposed(facts: Facts, attention: Attention[Recipe], *, guards: bool = Tru
         dead = dead_rows(algebra, with_sinks(algebra, mask, attention.sinks, keys))
         output = algebra("Where", dead, number(0), output)
     return stored(output, attention.output)
-
-
-def output_shape(facts: Facts, attention: Attention[Shape]) -> Shape:
-    """The stored output's, given the shape of each input."""
-    divide = partial(facts.quotient, exact=True)
-    query, key, value = (x.layout.logical(x.tensor, divide) for x in attention.matrices)
-    extras = [(1, 1, 1, 1, *shape)[-4:] for shape in attention.extras]
-    batch = facts.stretched(sizes[BATCH] for sizes in (query, key, value, *extras))
-    rows = facts.stretched(sizes[QUERY] for sizes in (query, *extras))
-    return tuple(attention.output.stored([batch, query[HEAD], rows, value[3]]))
-
-
-def split(facts: Facts, x: Operand[Recipe]) -> Operand[Recipe]:
-    """With its heads on an axis of their own, in the stored order."""
-    shape = x.layout.split(x.tensor.shape, partial(facts.quotient, exact=True))
-    return Operand(recipe.reshape(x.tensor, facts.resolve_all(shape)), Layout(x.layout.order))
-
-
-def logical(facts: Facts, x: Operand[Recipe]) -> Recipe:
-    """As [batch, heads, sequence, features]."""
-    return recipe.transpose(split(facts, x).tensor, x.layout.to_logical)
-
-
-def stored(x: Recipe, layout: Layout) -> Recipe:
-    """The inverse of `logical`."""
-    return recipe.reshape(recipe.transpose(x, layout.to_stored), layout.stored(x.shape))
-
-
-def with_four_axes(x: Recipe) -> Recipe:
-    """A single number stays one, as it broadcasts against anything."""
-    return recipe.reshape(x, (1,) * (4 - len(x.shape)) + x.shape) if x.shape else x
 
 
 def with_terms(
@@ -167,6 +136,8 @@ def _keep_and_gain(
 def _grouped_product(facts: Facts, x: Recipe, y: Recipe) -> Recipe:
     """x @ y, where several heads of x may share one of y. Those become more rows of one head."""
     (batch, heads, rows, inner), (_, shared, _, columns) = x.shape, y.shape
+    # If Q's one head was expanded, OpenVINO's CPU plugin reports the size from before that.
+    heads = heads if isinstance(heads, int) else facts.maximum(heads, shared)
     shape = (facts.stretched([batch, y.shape[BATCH]]), heads, rows, columns)
     if shared in (1, heads):
         return recipe.make("MatMul", [x, y], FLOAT32, shape)

@@ -11,7 +11,7 @@ from dataclasses import fields
 from typing import Any
 
 from fusion_pass.errors import ModelError
-from fusion_pass.op.attention import Attention, Term
+from fusion_pass.op.attention import STEP_FIELDS, Attention, Term
 
 # Attention with no mask, in any layout, type and mode.
 PLAIN = frozenset(
@@ -23,6 +23,8 @@ VERSION_1 = PLAIN | frozenset(
     {"scales", "softcap", "sinks", "nan_guard", "terms", "add", "replace", "floor", "fill"}
     | {"bias", "mask", "slopes", "absolute", "left", "right", "offset", "from_end", "bool", "int64"}
 )
+# What op/step.py does before the attention.
+STEP = STEP_FIELDS | {"first_head", "heads", "int8"}
 
 
 def settings(holder: Any) -> dict[str, Any]:

@@ -2,24 +2,83 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fusion_pass.op.attention import Action, Attention, Layout, Operand, Term
-from fusion_pass.op.features import VERSION_1, require
+from fusion_pass.op.features import STEP, VERSION_1, require
 
 Array = NDArray[Any]
 
 
 def attend(attention: Attention[Array]) -> Array:
     """The output, in its stored layout."""
-    require(attention, VERSION_1, "the reference")
+    require(attention, VERSION_1 | STEP | {"float64"}, "the reference")
+    attention, _ = after_step(attention)
     with np.errstate(all="ignore"):
         weights = _softmax(scores(attention), attention)
         output = weights @ _per_query_head(attention.value, weights.shape[1])
     return stored(output, attention.output)
+
+
+def after_step(op: Attention[Array]) -> tuple[Attention[Array], list[Array]]:
+    """The attention that is left after the rotation and the cache, and the presents."""
+    if not op.has_step:
+        return op, []
+    query, key, value = map(logical, op.matrices)
+    terms, presents = op.terms, []
+    if op.rotated:
+        query, key = _rotated(op, query), _rotated(op, key)
+    if op.past_key is not None and op.past_value is not None:
+        key, present_key, real = _cached(op, key, op.past_key, op.key_scales)
+        value, present_value, _ = _cached(op, value, op.past_value, op.value_scales)
+        terms = (*terms, Term(mask=real, action=Action.REPLACE, fill=-np.inf))
+        presents = [present_key, present_value]
+    plain = replace(op.without_step(), terms=terms)
+    return replace(plain, query=Operand(query), key=Operand(key), value=Operand(value)), presents
+
+
+def _rotated(op: Attention[Array], x: Array) -> Array:
+    assert op.cos is not None and op.sin is not None
+    pair = np.arange(op.rotated // 2)
+    first, second = (2 * pair, 2 * pair + 1) if op.interleaved else (pair, pair + len(pair))
+    cos, sin = (table.astype(np.float64) for table in (op.cos, op.sin))
+    if op.positions is not None:
+        cos, sin = (t.reshape(t.shape[-2:])[op.positions[..., 0]] for t in (cos, sin))
+    one, other = (first, second) if cos.shape[-1] == op.rotated else (pair, pair)
+    if not x.size:
+        return x
+    x = x * np.ones((*np.broadcast_shapes(cos.shape, sin.shape)[:-1], 1))  # they may stretch it
+    result = x.copy()
+    result[..., first] = x[..., first] * cos[..., one] - x[..., second] * sin[..., one]
+    result[..., second] = x[..., second] * cos[..., other] + x[..., first] * sin[..., other]
+    return result
+
+
+def _cached(
+    op: Attention[Array], new: Array, past: Array, scales: Array | None
+) -> tuple[Array, Array, Array]:
+    """The rows that are attended to, the stored present, and a mask of each sequence's own keys."""
+    old, (batch, heads, count, width) = logical(Operand(past, op.cache)), new.shape
+    keys = old.shape[2] + count if op.extent is None else op.extent.size
+    starts, lengths = (
+        np.broadcast_to(otherwise if given is None else given.ravel(), batch)
+        for given, otherwise in ((op.starts, keys - count), (op.lengths, keys))
+    )
+    present = np.zeros((batch, heads, max(keys, old.shape[2]), width))
+    for b, (start, length) in enumerate(zip(starts, lengths, strict=True)):
+        if kept := min(old.shape[2], max(start, length)) if op.clears else old.shape[2]:
+            present[b, :, :kept] = old[b, :, :kept]
+        rows = new if scales is None else np.round(new / scales).clip(-128, 127)
+        present[b, :, start : start + count] = rows[b].astype(past.dtype)
+    real = np.arange(keys) < lengths.reshape(-1, 1, 1, 1)
+    read = np.where(real.swapaxes(2, 3), present[:, :, :keys], 0) * (
+        1 if scales is None else scales
+    )
+    return read, stored(present, op.cache).astype(past.dtype), real
 
 
 def scores(attention: Attention[Array]) -> Array:
@@ -43,6 +102,8 @@ def logical(operand: Operand[Array]) -> Array:
     array, layout = operand.tensor.astype(np.float64), operand.layout
     if heads := layout.merged_heads:
         array = array.reshape(*array.shape[:2], heads, array.shape[2] // heads)
+    if layout.heads:
+        array = array[:, :, layout.first_head :][:, :, : layout.heads]
     return array.transpose([layout.order.index(axis) for axis in "bhsd"])
 
 

@@ -23,14 +23,14 @@ VERSION = 2
 NAMES = ("inputs", "outputs", "layouts", "settings", "terms", "softmax_precision")
 UNUSED = "-"  # in `inputs`: a placeholder, which the op does not read
 NEWER = "the model was fused by a newer release of fusion-pass"
-_OWN_PLACES = {"order", "action", "terms", "precision"}  # the fields that are not stored as pairs
+_OWN_PLACES = {"order", "action", "terms", "precision", "cache"}  # not stored as pairs
 
 
 def encode(attention: Attention[Any]) -> dict[str, str]:
     """The attributes. A causal mask in `terms` is "add,right=0,fill=-inf", for example."""
     return {
         "inputs": " ".join(attention.inputs),
-        "outputs": "output",
+        "outputs": " ".join(attention.outputs),
         "layouts": " ".join(_pairs(x, x.order) for x in attention.layouts),
         "settings": _pairs(attention),
         "terms": " ".join(_pairs(x, x.action.name.lower()) for x in attention.terms),
@@ -41,21 +41,29 @@ def encode(attention: Attention[Any]) -> dict[str, str]:
 def decode(stored: Mapping[str, str], inputs: Sequence[T]) -> Attention[T]:
     """The inverse of `encode`. Raises ValueError, which names what is malformed or unknown."""
     names = stored["inputs"].split()
-    if len(names) != len(inputs) or stored["outputs"] != "output":
-        raise ValueError("its inputs or outputs do not fit their names")
+    if len(names) != len(inputs):
+        raise ValueError("its inputs do not fit their names")
     tensors = {name: x for name, x in zip(names, inputs, strict=True) if name != UNUSED}
-    query, key, value, output = map(_layout, stored["layouts"].split())
+    query, key, value, output, *cache = map(_layout, stored["layouts"].split())
     attention: Attention[Any] = Attention(
         Operand(None, query),
         Operand(None, key),
         Operand(None, value),
         output,
+        cache=cache[0] if cache else Layout(),
         terms=tuple(map(_term, stored["terms"].split())),
         precision=stored["softmax_precision"],  # type: ignore[arg-type]
         **_numbers(Attention, filter(None, stored["settings"].split(","))),
     ).with_inputs(tensors)
     if misfits := tensors.keys() ^ attention.inputs.keys():
         raise ValueError(f'its input "{min(misfits)}" is missing, or unknown to this release')
+    if stored["outputs"].split() != attention.outputs or len(cache) != attention.has_cache:
+        raise ValueError("its outputs or its layouts do not fit its inputs")
+    pairs = ("past_key", "past_value"), ("cos", "sin"), ("key_scales", "value_scales")
+    if any((a in tensors) != (b in tensors) for a, b in pairs):
+        raise ValueError("it has only one of a pair of inputs")
+    if attention.rotated % 2 or (attention.rotated > 0) != ("cos" in tensors):
+        raise ValueError("its rotation is invalid")
     if attention.precision not in BOUNDS or attention.softcap < 0:
         raise ValueError("its precision or its cap is invalid")
     if len(attention.terms) > MAX_TERMS:
@@ -86,7 +94,8 @@ def _layout(text: str) -> Layout:
     order, *pairs = text.split(",")
     layout = Layout(order, **_numbers(Layout, pairs))
     is_order = re.fullmatch("[bhs]{3}d", order) and len(set(order)) == 4
-    if not is_order or layout.merged_heads < 0 or (layout.merged_heads and order[2] != "h"):
+    is_inside = 0 <= layout.first_head <= layout.first_head + layout.heads <= layout.merged_heads
+    if not is_order or not is_inside or (layout.merged_heads and order[2] != "h"):
         raise ValueError("a layout is invalid")
     return layout
 

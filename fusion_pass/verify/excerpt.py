@@ -10,6 +10,7 @@ from fusion_pass.graph.shapes.contraction import PRODUCTS
 from fusion_pass.graph.shapes.sizes import product
 from fusion_pass.graph.view import Graph, Node, Value
 from fusion_pass.match.site import Site
+from fusion_pass.op.schema import spec_of
 from fusion_pass.verify.subject import Subject
 
 _COSTLY = PRODUCTS | {"Attention", "Conv", "ConvInteger", "MatMulInteger", "Softmax"}
@@ -53,7 +54,9 @@ class Borders:
         return any(value in self._costly for value in node.operands)
 
     def of(self, site: Site) -> Border:
-        operands = {v for x in site.attention.matrices for v in x.tensor.values() if not v.load}
+        inputs = site.attention.inputs.items()
+        matrices = (x for name, x in inputs if spec_of(name).role in ("matrix", "cache"))
+        operands = {value for x in matrices for value in x.values() if not value.load}
         return Border(operands, _own_values(site), self._costly)
 
 

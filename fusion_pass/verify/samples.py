@@ -12,9 +12,11 @@ from fusion_pass.graph.shapes.sizes import Size, Symbol, evaluate, symbol_of, sy
 from fusion_pass.graph.view import BOOL, Array, Graph, Unknown, Value, is_float
 from fusion_pass.match.layouts.axes import RESHAPES
 from fusion_pass.match.site import Site
+from fusion_pass.verify import counts
 
 _PASSING = RESHAPES | {"Cast", "Concat", "Expand", "Slice", "Tile", "Transpose"}
 _TESTS = frozenset({"Equal", "Greater", "Less", "Sub"})
+_GATHERS = {"Gather": "axis", "com.microsoft.GatherBlockQuantized": "gather_axis"}
 _LONGEST = 4096  # the search for a length that the model accepts stops here
 
 Group = list[tuple[Value, int]]  # axes of the inputs that are given one size
@@ -37,6 +39,7 @@ class Sample:
     trial: Trial
     facts: Facts
     known: dict[Symbol, int]
+    before: int | None = None  # in a step of generation: the tokens that came before
 
     def size(self, size: Size) -> int:
         return max(evaluate(self.facts.resolve(size), self.known, self.trial.length), 0)
@@ -57,6 +60,17 @@ class Sampler:
         self._biases = {value for bias in biases if bias for value in bias.values()}
         self._tables = {value: _table_size(value) for value in self.inputs}
         self._masks = {v for v in self.inputs if not self._tables[v] and _looks_like_mask(v)}
+        # GroupQueryAttention may read outside its tensors if their lengths do not fit together,
+        # and a cache in place takes the mask's length for the tokens' number.
+        self._is_strict = any(node.op == counts.GROUPED for node in graph.all_nodes()) or any(
+            site.attention.extent and not site.attention.starts for site in sites
+        )
+        pasts = {past for node in graph.all_nodes() for past in counts.pasts_of(node)}
+        self._past_axes = {(x, 2) for x in self.inputs if pasts.intersection(_copies(x))}
+        for site in sites:
+            axis = site.attention.cache.order.index("s")
+            self._past_axes -= {(past, 2) for past in site.caches}
+            self._past_axes |= {(past, axis) for past in site.caches}
 
     def samples(
         self, trial: Trial, facts: Facts | None = None, *, search: bool = True
@@ -66,16 +80,35 @@ class Sampler:
         With `search`, later ones depart from the trial's batch and length.
         """
         facts, tried = facts or self._graph.facts, []
+        if self._is_strict:
+            n = trial.length
+            new, past = {"left": (1, n - 1), "none": (n, n + 2)}.get(trial.padding, (n, 0))
+            if search and past:
+                yield self._with_past(trial, facts, new, past, past + new)
+            yield self._with_past(trial, facts, n, 0, n)
+            return
         for by_name in (True, False):  # one name may stand for lengths that must differ
             for guess in self._guesses(trial, facts, self._groups(facts, by_name), search):
                 if guess.known not in tried:
                     tried.append(guess.known)
                     yield guess
 
+    def step(self, new: int, before: int, rows: int) -> Sample:
+        """One sequence's next tokens, with a past of so many rows."""
+        sample = self._with_past(Trial(1, new, "none"), self._graph.facts, new, rows, before + new)
+        return replace(sample, before=before)
+
+    def _with_past(self, trial: Trial, facts: Facts, new: int, rows: int, total: int) -> Sample:
+        groups = self._groups(facts, by_name=True)
+        batches, totals, lengths = self._kinds(groups)
+        chosen = [(g, trial.batch) for g in batches] + [(g, total) for g in totals]
+        chosen += [(g, new if self._past_axes.isdisjoint(g) else rows) for g in lengths]
+        return Sample(trial, facts, _known(chosen))
+
     def uneven(self, sample: Sample) -> Iterator[Sample]:
         """Copies of a sample, in each of which one axis differs from the others of its name."""
         facts = sample.facts
-        for group in self._groups(facts, by_name=True):
+        for group in () if self._is_strict else self._groups(facts, by_name=True):
             sizes = dict.fromkeys(facts.resolve((x.shape or ())[axis]) for x, axis in group)
             for size in sizes if len(sizes) > 1 else ():
                 usual = sample.size(size)
@@ -88,9 +121,8 @@ class Sampler:
                     if fits and 1 not in map(found.size, self._keys):
                         yield found
 
-    def _guesses(
-        self, trial: Trial, facts: Facts, groups: list[Group], search: bool
-    ) -> Iterator[Sample]:
+    def _kinds(self, groups: list[Group]) -> tuple[list[Group], list[Group], list[Group]]:
+        """Those that look like a batch, like a total length, and like any other length."""
         batches = [
             g
             for g in groups
@@ -98,17 +130,16 @@ class Sampler:
         ]
         # A length that only masks have usually covers a cache as well as the new tokens.
         totals = [g for g in groups if g not in batches and all(v in self._masks for v, _ in g)]
-        lengths = [g for g in groups if g not in batches and g not in totals]
+        return batches, totals, [g for g in groups if g not in batches and g not in totals]
+
+    def _guesses(
+        self, trial: Trial, facts: Facts, groups: list[Group], search: bool
+    ) -> Iterator[Sample]:
+        batches, totals, lengths = self._kinds(groups)
 
         def sample(batch: int, sizes: list[int], total: int) -> Sample:
             chosen = [(g, batch) for g in batches] + [(g, total) for g in totals]
-            known = {
-                symbol: size
-                for group, size in [*chosen, *zip(lengths, sizes, strict=False)]
-                for value, axis in group
-                for symbol in symbols_in((value.shape or ())[axis])
-            }
-            return Sample(trial, facts, known)
+            return Sample(trial, facts, _known([*chosen, *zip(lengths, sizes, strict=False)]))
 
         n, count = trial.length, len(lengths)
         apart = [n + 2 * index for index in range(count)]
@@ -149,6 +180,12 @@ class Sampler:
     def _data(self, value: Value, sample: Sample, rng: np.random.Generator) -> Array:
         shape, trial = sample.shape(value), sample.trial
         assert value.dtype is not None
+        if value.dtype.kind == "i" and len(shape) <= 2:
+            numbers = counts.counted(_copies(value), sample.shape, sample.before)
+            if numbers is not None:
+                return numbers
+        if value.dtype == np.int8 and len(shape) > 2:  # such as a quantised cache
+            return rng.integers(-127, 128, shape)
         if table := self._tables.get(value):
             return rng.integers(0, table if table < 4 else table // 2, shape)
         if value in self._masks:
@@ -172,12 +209,23 @@ class Sampler:
         return np.arange(shape[0]) if len(shape) == 1 else np.ones(shape)
 
 
+def _known(chosen: Iterable[tuple[Group, int]]) -> dict[Symbol, int]:
+    return {
+        symbol: size
+        for group, size in chosen
+        for value, axis in group
+        for symbol in symbols_in((value.shape or ())[axis])
+    }
+
+
 def _key_counts(site: Site) -> list[Size]:
     """The lengths of K, of V, and of the masks that a run checks against them."""
     attention = site.attention
-    counts = [x.tensor.shape[x.layout.order.index("s")] for x in (attention.key, attention.value)]
+    own = [x.tensor.shape[x.layout.order.index("s")] for x in (attention.key, attention.value)]
     parts = (part for tensor in attention.extras for part in tensor.walk())
-    return counts + [part.shape[-1] for part in parts if part.op == "SameLength"]
+    return own * (not attention.has_cache) + [
+        part.shape[-1] for part in parts if part.op == "SameLength"
+    ]
 
 
 def _padding(shape: tuple[int, ...], side: str) -> Array:
@@ -200,10 +248,10 @@ def _copies(value: Value) -> list[Value]:
 def _table_size(value: Value) -> int | None:
     """The number of rows, if the value picks rows from a table, as token ids do."""
     sizes = [
-        node[0].shape[node.attributes.get("axis", 0)]
+        node[0].shape[node.attributes.get(_GATHERS[node.op], 0)]
         for copy in _copies(value)
         for node in copy.readers
-        if node.op == "Gather" and node.optional(1) is copy and node[0].shape
+        if node.op in _GATHERS and node.optional(1) is copy and node[0].shape
     ]
     return min((size for size in sizes if isinstance(size, int)), default=None)
 
@@ -212,6 +260,6 @@ def _looks_like_mask(value: Value) -> bool:
     if len(value.shape or ()) < 2:
         return False
     if not is_float(value.dtype):
-        return True
+        return value.dtype != np.int8 or len(value.shape or ()) == 2
     readers = [node for copy in _copies(value) for node in copy.readers if node.op not in _PASSING]
     return all(n.op in _TESTS and any(v.number is not None for v in n.operands) for n in readers)

@@ -12,6 +12,7 @@ from fusion_pass.graph.view import HALVES, Array, Feed, Unknown
 from fusion_pass.op import reference
 from fusion_pass.op.attention import Layout, Operand
 from fusion_pass.op.precision import BOUNDS
+from fusion_pass.op.step import unfolded
 from fusion_pass.verify import memory
 from fusion_pass.verify.compare import difference, is_telling
 from fusion_pass.verify.excerpt import Excerpt, output_name
@@ -98,14 +99,12 @@ class SiteCheck:
     def _largest_score(self, query: Array, key: Array) -> float:
         """In magnitude, before or after the scale, whichever is larger in the source."""
         site = self._excerpt.site
+        plain, _ = unfolded(site.anchor.graph.facts, site.attention)
         q, k = (
             reference.logical(
                 Operand(x, Layout(layout.order, layout.merged_heads * (x.ndim == 3)))
             ).astype(np.float32)
-            for x, layout in (
-                (query, site.attention.query.layout),
-                (key, site.attention.key.layout),
-            )
+            for x, layout in ((query, plain.query.layout), (key, plain.key.layout))
         )
         group, largest = q.shape[1] // k.shape[1], 0.0
         with np.errstate(all="ignore"):

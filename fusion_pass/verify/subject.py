@@ -24,6 +24,9 @@ class Subject(Protocol):
     def runner(self) -> Run:
         """With no lossy optimisation. This and the runs raise ModelError."""
 
+    def sharing_runner(self, presents: Mapping[str, str]) -> Run | None:
+        """Each of these inputs' arrays also takes the output named beside it, if that can be."""
+
     def may_try(self, feed: Feed) -> bool:
         """Whether a run is sure to fail cleanly if these inputs do not fit together."""
 

@@ -14,6 +14,7 @@ from fusion_pass.report import Report, SiteReport, Verification
 from fusion_pass.verify import auto
 from fusion_pass.verify.compare import difference
 from fusion_pass.verify.excerpt import Excerpt
+from fusion_pass.verify.generation import STEPS, Generation
 from fusion_pass.verify.samples import Sampler
 from fusion_pass.verify.sites import ROUNDING, Measurement, SiteCheck
 from fusion_pass.verify.subject import Subject
@@ -32,11 +33,15 @@ class Verifier:
 
     def verify(self, fused: Subject, report: Report) -> dict[str, str]:
         """Returns the mode that each op with `auto` is to get. Raises MismatchError."""
-        sampler = Sampler(self.view, (excerpt.site for excerpt, _ in self.sites))
+        sites = [excerpt.site for excerpt, _ in self.sites]
+        sampler = Sampler(self.view, sites)
+        generation = Generation(self.view, sites, sampler)
         baseline, unchecked = None, None
         self.progress("Running the source", 0, 0)
         try:
-            baseline = Baseline(self.source, self.view, sampler, self.given, self._captures())
+            baseline = Baseline(
+                self.source, self.view, sampler, self.given, self._captures(), generation
+            )
             baseline.require_repeatable()
         except Uncheckable as reason:
             unchecked = str(reason)
@@ -57,6 +62,8 @@ class Verifier:
                         f"its scores reach {found.largest_score:.3g}, which overflows float16"
                     )
         report.verification = self._compare(whole, fused) if whole else Verification(unchecked)
+        if report.verification.steps == STEPS:
+            report.verification.shared_cache = generation.check_shared(fused)
         return chosen
 
     def _compare(self, baseline: Baseline, fused: Subject) -> Verification:

@@ -18,6 +18,7 @@ from fusion_pass.report import Verification
 from fusion_pass.verify import memory
 from fusion_pass.verify.compare import difference, is_telling
 from fusion_pass.verify.feeds import nudged_inputs, widened_feed
+from fusion_pass.verify.generation import Generation
 from fusion_pass.verify.samples import TRIALS, Sample, Sampler
 from fusion_pass.verify.subject import NUDGE, Run, Subject
 
@@ -40,6 +41,7 @@ class Baseline:
         sampler: Sampler,
         given: Sequence[Feed] | None,
         capture: Iterable[str] = (),
+        generation: Generation | None = None,
     ) -> None:
         if not memory.fits(source.weight_bytes()):
             raise Uncheckable("its weights are too large to run in this machine's memory")
@@ -56,6 +58,11 @@ class Baseline:
         self._summary = Verification(None, "given" if given else "generated", len(self.feeds))
         if samples:
             self._add_uneven(run, sampler, samples[0])
+        with suppress(ModelError, Unknown):  # the source may need other inputs than were guessed
+            for feed, outputs in generation.apart(run) if generation and samples else ():
+                self.feeds.append(feed)
+                self.tensors.append({**feed, **outputs})
+                self._summary.steps += 1
         # For each output, in the source's types and in float32: how far nudges have moved it.
         self._moved: dict[bool, dict[str, float]] = defaultdict(lambda: defaultdict(float))
 
@@ -220,4 +227,4 @@ class Baseline:
 def _nudges(least: float) -> list[float]:
     """A quantiser may hide the least nudge altogether, and yet be tipped by our rounding."""
     factors = (1, 8, 64) if least < 1e-5 else (1, 2)
-    return [least * factor for factor in factors for _ in range(4)]
+    return [least * factor * (1 - i / 100) for factor in factors for i in range(4)]

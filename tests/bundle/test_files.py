@@ -31,7 +31,7 @@ def contents(folder):
 
 def test_the_manifest_has_versions_and_every_files_checksum(model, tmp_path):
     manifest = bundle(model, out := tmp_path / "a" / "b")
-    assert (manifest["format"], manifest["op_version"], manifest["target"]) == (1, 1, "native")
+    assert (manifest["format"], manifest["op_version"], manifest["target"]) == (1, 2, "native")
     assert manifest["runtime"]["made_with"] and manifest["fusion_pass"]
     assert manifest["inputs"] == ["q", "k", "v"] and len(manifest["outputs"]) == 1
     sums = {
@@ -121,7 +121,7 @@ def planned(model, capability):
     fused = fusion_pass.fuse(model, verify=False).model
     ops = [x for x in read_view(to_ir(fused, "")).all_nodes() if x.op == "fusion_pass.SDPA"]
     assert ops
-    return {x for op in ops for call in _calls(op, fused) for x in variants(call, capability)}
+    return {x for op in ops for call in _calls(op) for x in variants(call, capability)}
 
 
 @pytest.mark.parametrize("gpu", offline.GPUS)

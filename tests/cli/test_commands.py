@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 import pytest
 
-from fusion_pass.formats.onnx.targets import native
+from fusion_pass.op import stored
 from models import exported
 from models.net import Net
 from tests.formats.onnx.files import BAD_FILES, save_external
@@ -69,10 +69,8 @@ def test_inspect_changes_nothing(folder):
 
 
 def test_a_mismatch_exits_with_1_and_writes_nothing(folder, monkeypatch):
-    real = native.attributes
-    monkeypatch.setattr(
-        native, "attributes", lambda found, dtype: real(replace(found, scale=1.0), dtype)
-    )
+    real = stored.encode
+    monkeypatch.setattr(stored, "encode", lambda found: real(replace(found, scale=1.0)))
     done = command("fuse", "model.onnx", "-o", "fused.onnx")
     assert done.exit_code == 1 and "differs from its source" in done.stderr
     assert not (folder / "fused.onnx").exists()

@@ -1,5 +1,7 @@
 """Random calls of the op, over all of its features."""
 
+from dataclasses import replace
+
 import numpy as np
 from hypothesis import strategies as st
 
@@ -98,3 +100,69 @@ def random_attention(seed, precision="fp32", *, large=False):
 
 
 seeds = st.integers(0, 2**32)
+
+
+def random_step(seed, dtype=None):
+    """A call with a cache, a rotation or packed matrices. Rows after a length hold NaN."""
+    rng = np.random.default_rng(seed)
+
+    def pick(*options):
+        return options[rng.integers(len(options))]
+
+    def normal(*shape):
+        return rng.standard_normal(shape).astype(dtype)
+
+    dtype = np.dtype(dtype or pick(np.dtype(np.float32), *OUTPUT_ROUNDING))
+    batch, kv_heads, group = pick(1, 2, 3), pick(1, 2, 3), pick(1, 3, 4)
+    heads, new, size = kv_heads * group, pick(1, 1, 2, 5, 40, 290), pick(8, 16, 22, 64)
+    if pick(True, False):
+        packed, total = normal(batch, new, (heads + 2 * kv_heads) * size), heads + 2 * kv_heads
+        parts = (0, heads), (heads, kv_heads), (heads + kv_heads, kv_heads)
+        matrices = [Operand(packed, Layout("bshd", total, *part)) for part in parts]
+    else:
+        layouts = [(n, pick(Layout(), Layout("bshd", n))) for n in (heads, kv_heads, kv_heads)]
+        matrices = [
+            Operand(reference.stored(normal(batch, n, new, size), x), x) for n, x in layouts
+        ]
+    op = Attention(*matrices, pick(Layout(), Layout("bshd", heads)), scale=size**-0.5)
+    cached = pick(True, True, True, False)
+    if not cached or pick(True, False):
+        count = pick(size, 2 * int(rng.integers(1, size // 2)))
+        width, positions = (
+            pick(count, count // 2),
+            pick(None, rng.integers(0, 9, (batch, 1, new, 1))),
+        )
+        shape = (pick(batch, 1), 1, new, width) if positions is None else (9, width)
+        cos, sin = (rng.uniform(-0.7, 0.7, shape).astype(dtype) for _ in range(2))
+        op = replace(
+            op, rotated=count, interleaved=pick(True, False), cos=cos, sin=sin, positions=positions
+        )
+    if not cached:
+        return op
+
+    before = pick(0, 3, int(rng.integers(700)))
+    rows, keys = before, before + new
+    if pick(True, True, False):
+        rows = pick(before, keys, keys + 7)
+        op = replace(op, extent=np.ones(keys, bool), clears=pick(True, False))
+    kind = np.dtype(pick(dtype, dtype, np.int8, *OUTPUT_ROUNDING))
+    pasts = [normal(batch, kv_heads, rows, size).astype(np.float32) for _ in range(2)]
+    if op.extent is not None and pick(True, False):
+        starts = rng.integers(0, before + 1, (batch, 1, 1, 1))
+        op = replace(op, starts=starts, lengths=starts + rng.integers(0, new + 1, starts.shape))
+    if kind == np.int8:
+        shape = pick((1,), (1, kv_heads, 1, size))
+        scales = [rng.uniform(0.02, 0.04, shape).astype(np.float32) for _ in range(2)]
+        op = replace(op, key_scales=scales[0], value_scales=scales[1])
+        pasts = [(30 * x).clip(-128, 127) for x in pasts]
+    else:
+        is_stale = np.arange(rows)[:, None] >= (before if op.starts is None else op.starts)
+        pasts = [np.where(is_stale, np.nan, x) for x in pasts]
+    layout = pick(Layout(), Layout(), Layout("bshd"), Layout("bshd", kv_heads))
+    key, value = (reference.stored(x, layout).astype(kind) for x in pasts)
+    causal = Term(
+        right=0, left=pick(None, 30), offset=op.starts, from_end=op.starts is None, fill=-np.inf
+    )
+    return replace(
+        op, past_key=key, past_value=value, cache=layout, terms=pick((), (causal,), (causal,))
+    )

@@ -1,7 +1,6 @@
 """Runs one op on the kernel, and measures it against the float64 reference."""
 
 import functools
-import math
 import os
 from contextlib import contextmanager
 from unittest import mock
@@ -27,8 +26,15 @@ def op_model(attention):
     """The op alone, with no function body and no declared shapes. Also gives its feed."""
     feed = {name: np.array(x, order="C") for name, x in attention.inputs.items()}
     values = {name: ir.val(name, ir.DataType.from_numpy(x.dtype)) for name, x in feed.items()}
-    node = ir.node("SDPA", list(values.values()), encode(attention), domain="fusion_pass")
-    node.outputs[0].name, node.outputs[0].type = "output", values["query"].type
+    names = attention.outputs
+    node = ir.node(
+        "SDPA", [*values.values()], encode(attention), domain="fusion_pass", num_outputs=len(names)
+    )
+    for name, output in zip(names, node.outputs, strict=True):
+        output.name, output.type = (
+            name,
+            values.get(name.replace("present", "past"), values["query"]).type,
+        )
     opsets = {"": 18, "fusion_pass": 2}
     graph = ir.Graph(values.values(), node.outputs, nodes=[node], opset_imports=opsets, name="op")
     return ir.to_proto(ir.Model(graph, ir_version=8)), feed
@@ -76,21 +82,39 @@ def open_session(model):
     return onnxruntime.InferenceSession(source, options, _providers, enable_fallback=False)
 
 
+class BoundOp:
+    """The op on buffers of our own. Each output is full of NaN first, so that an element that is
+    never written shows. With `shared`, a present is its past's buffer."""
+
+    def __init__(self, attention, shapes, *, shared=False):
+        model, feed = op_model(attention)
+        self._session = open_session(model)
+        device = "cuda" if CUDA in self._session.get_providers() else "cpu"
+        self._binding, self._buffers, self._tensors = self._session.io_binding(), {}, dict(feed)
+        for name, shape in zip(attention.outputs, shapes, strict=True):
+            dtype = feed.get(name.replace("present", "past"), feed["query"]).dtype
+            self._tensors[name] = np.full(shape, 99 if dtype == np.int8 else np.nan, dtype)
+        for name, x in self._tensors.items():
+            data = x.reshape(-1).view(np.uint8) if x.size else np.zeros(16, np.uint8)
+            own = onnxruntime.OrtValue.ortvalue_from_numpy(data, device, 0)
+            past = name.replace("present", "past")
+            self._buffers[name] = self._buffers.get(past, own) if shared else own
+            code = onnx.helper.np_dtype_to_tensor_dtype(x.dtype)
+            bind = self._binding.bind_input if name in feed else self._binding.bind_output
+            bind(name, device, 0, code, x.shape, self._buffers[name].data_ptr())
+
+    def run(self):
+        self._binding.synchronize_inputs()
+        self._session.run_with_iobinding(self._binding)
+        return self
+
+    def __getitem__(self, name):
+        like = self._tensors[name]
+        return self._buffers[name].numpy().view(like.dtype)[: like.size].reshape(like.shape).copy()
+
+
 def run_poisoned(attention, shape):
-    """The output buffer is full of NaN first, so an element that is never written shows."""
-    model, feed = op_model(attention)
-    session, dtype = open_session(model), feed["query"].dtype
-    device = "cuda" if CUDA in session.get_providers() else "cpu"
-    binding, buffers = session.io_binding(), {}
-    for name, x in (feed | {"output": np.full(shape, np.nan, dtype)}).items():
-        data = x.reshape(-1).view(np.uint8) if x.size else np.zeros(16, np.uint8)
-        buffers[name] = onnxruntime.OrtValue.ortvalue_from_numpy(data, device, 0)
-        code = onnx.helper.np_dtype_to_tensor_dtype(x.dtype)
-        bind = binding.bind_input if name in feed else binding.bind_output
-        bind(name, device, 0, code, x.shape, buffers[name].data_ptr())
-    binding.synchronize_inputs()
-    session.run_with_iobinding(binding)
-    return buffers["output"].numpy().view(dtype)[: math.prod(shape)].reshape(shape).copy()
+    return BoundOp(attention, [shape]).run()["output"]
 
 
 def tensor_core_bound(attention, tf32):

@@ -9,6 +9,7 @@ import fusion_pass
 FIELDS = (
     "narrow",
     "streams",
+    "together",
     "key_tile",
     "strips_per_block",
     "blocks_per_head",
@@ -21,13 +22,26 @@ FIELDS = (
 KB = 1024
 
 
-def plan(kv_heads, rows, keys, size, threads=2, l1=32 * KB, l2=1024 * KB, lanes=(16, 64), pairs=0):
+def plan(
+    kv_heads,
+    rows,
+    keys,
+    size,
+    threads=2,
+    l1=32 * KB,
+    l2=1024 * KB,
+    lanes=(16, 64),
+    pairs=0,
+    adjoining=1,
+):
     def numbers(*values):
         return (ctypes.c_int64 * len(values))(*values)
 
     result = numbers(*[0] * len(FIELDS))
     ctypes.CDLL(fusion_pass.library_path()).FusionPassPlanCpu(
-        numbers(kv_heads, rows, keys, size, size, pairs), numbers(threads, l1, l2, *lanes), result
+        numbers(kv_heads, rows, keys, size, size, pairs, adjoining),
+        numbers(threads, l1, l2, *lanes),
+        result,
     )
     return dict(zip(FIELDS, result, strict=True))
 
@@ -47,6 +61,13 @@ def test_every_thread_gets_work(sizes, threads):
     found = plan(*sizes, threads=threads)
     assert found["workers"] == threads
     assert found["tasks"] >= 2 * threads
+
+
+def test_heads_that_share_their_rows_are_decoded_together():
+    found = plan(8, 4, 4096, 128, adjoining=8)
+    assert found["together"] == found["strips_per_block"] == 8 and found["key_splits"] >= 4
+    assert found["key_tile"] * 8 * 2 * 128 * 4 <= 256 * KB
+    assert plan(8, 512, 4096, 128, adjoining=8)["together"] == 1
 
 
 def test_a_tiny_call_wakes_no_thread():

@@ -91,8 +91,8 @@ def assert_same_on(target, model, *feeds):
 @pytest.mark.parametrize("name", exported.names())
 def test_renaming_an_exports_axes_changes_no_result(name, naming, target):
     rng, original = np.random.default_rng(zlib.crc32(name.encode())), exported.load(name)
-    if target not in ONNX_TARGETS and "dynamo23" in name:
-        target = "native"  # OpenVINO reads no Attention node
+    if target != "ort" and "dynamo23" in name:
+        target = "native"  # OpenVINO reads no Attention node, and `onnx` has nothing to change
     model = renamed(name, naming, rng)
     result = fusion_pass.fuse(model, target, verify=False)
     plain = fusion_pass.fuse(original, target, verify=False)

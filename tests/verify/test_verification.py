@@ -7,7 +7,7 @@ import pytest
 import fusion_pass
 from fusion_pass.cli.comparison import verify_pair
 from fusion_pass.formats.onnx.editor import Editor
-from fusion_pass.formats.onnx.targets import native
+from fusion_pass.op import stored
 from fusion_pass.progress import silent
 from fusion_pass.verify import memory
 from fusion_pass.verify.compare import difference
@@ -18,10 +18,8 @@ from tests.support import D, assert_fuses, normal, plain_attention, qkv, qkv_fee
 
 def sabotage(monkeypatch, change):
     """Plants a bug between the matcher and the op."""
-    real = native.attributes
-    monkeypatch.setattr(
-        native, "attributes", lambda attention, dtype: real(change(attention), dtype)
-    )
+    real = stored.encode
+    monkeypatch.setattr(stored, "encode", lambda attention: real(change(attention)))
 
 
 def with_term(**fields):

@@ -92,6 +92,20 @@ def models(arguments: argparse.Namespace) -> None:
     whole.report(arguments.threads, arguments.rounds, arguments.only)
 
 
+def steps(arguments: argparse.Namespace) -> None:
+    """one step on a cache in place, against GroupQueryAttention and the memory's bandwidth"""
+    from tools.bench import steps
+
+    steps.report(arguments.threads, arguments.rounds, arguments.only)
+
+
+def generation(arguments: argparse.Namespace) -> None:
+    """SmolLM2-135M under ONNX Runtime GenAI and under optimum"""
+    from tools.bench import generation
+
+    generation.report(arguments.threads, arguments.rounds, arguments.only)
+
+
 def scaling(arguments: argparse.Namespace) -> None:
     """memory for long sequences and large weights, and time for many layers"""
     from tools.bench import scaling
@@ -149,7 +163,7 @@ def cuda_models(arguments: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    on_cpu = kernels, precision, models, scaling, targets, orders
+    on_cpu = kernels, precision, models, steps, generation, scaling, targets, orders
     elsewhere = endurance, gpu, openvino, cuda, cuda_models
     parts = {part.__name__.replace("_", "-"): part for part in (*on_cpu, *elsewhere)}
     parser = argparse.ArgumentParser("python -m tools.bench", description=__doc__)

@@ -9,12 +9,12 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx_ir as ir
 
-from fusion_pass.formats.onnx.builder import Builder
+from fusion_pass.formats.onnx.builder import Builder, outputs_of
 from fusion_pass.formats.onnx.op import described, set_inputs
 from fusion_pass.formats.onnx.view import standard_opset
 from fusion_pass.graph.names import DOMAIN, OP_TYPE, Names
@@ -22,18 +22,24 @@ from fusion_pass.graph.recipes import recipe
 from fusion_pass.graph.recipes.recipe import Recipe
 from fusion_pass.graph.recipes.writer import Writer
 from fusion_pass.graph.shapes.facts import Facts
-from fusion_pass.graph.view import FLOAT32, INT64, DType
+from fusion_pass.graph.view import FLOAT32, INT64, DType, static
 from fusion_pass.op import stored
 from fusion_pass.op.attention import Attention
-from fusion_pass.op.decomposition import decomposed
+from fusion_pass.op.decomposition import decomposed, number
 from fusion_pass.op.schema import spec_of
+from fusion_pass.op.step import unfolded
 
-Variant = Attention[tuple[int | None, ...]]  # each tensor is the sizes that the body relies on
+
+class _Variant(NamedTuple):
+    attention: Attention[tuple[int | None, ...]]  # each tensor is the sizes that the body relies on
+    cache_type: DType | None  # if it is not the query's
+
 
 _FOR_THE_BODY = {
     "scale": ir.AttributeType.FLOAT,
     "variant": ir.AttributeType.FLOAT,
     "element_type": ir.AttributeType.INT,
+    "cache_type": ir.AttributeType.INT,
 }
 
 
@@ -44,17 +50,19 @@ def define(model: ir.Model, calls: Mapping[ir.Node, Attention[Recipe]], names: N
     """
     opset = standard_opset(model)
     formal = list(dict.fromkeys(name for call in calls.values() for name in call.inputs))
-    variants: dict[Variant, int] = {}
+    variants: dict[_Variant, int] = {}
     meets_interface = False
     for node, call in calls.items():
         given, build = described(node).inputs, Builder(opset, names, node.prepend)
         meets_interface |= any(x.is_graph_input() or x.is_graph_output() for x in given.values())
         set_inputs(node, [given.get(name) or build.constant(0, _type(name)) for name in formal])
+        query = call.query.tensor
         attributes: dict[str, Any] = stored.encode(call) | {
             "inputs": " ".join(name if name in given else stored.UNUSED for name in formal),
             "scale": float(call.scale),
             "variant": float(variants.setdefault(_variant(call), len(variants))),
-            "element_type": int(ir.DataType.from_numpy(call.query.tensor.dtype)),
+            "element_type": int(ir.DataType.from_numpy(query.dtype)),
+            "cache_type": int(ir.DataType.from_numpy((call.past_key or query).dtype)),
         }
         node.attributes.clear()
         node.attributes.update({x.name: x for x in ir.convenience.convert_attributes(attributes)})
@@ -71,13 +79,17 @@ def _type(name: str) -> DType:
     return np.dtype(spec_of(name).types.partition(",")[0])
 
 
-def _variant(call: Attention[Recipe]) -> Variant:
+def _variant(call: Attention[Recipe]) -> _Variant:
     """The call without what the body takes at run time: its scale, lengths and float types."""
     sizes = {name: tuple(1 if n == 1 else None for n in x.shape) for name, x in call.inputs.items()}
     for name, x in zip(("query", "key", "value"), call.matrices, strict=True):
         pairs = zip(x.layout.order, x.tensor.shape, strict=False)
         sizes[name] = tuple(n if axis in "hd" and isinstance(n, int) else None for axis, n in pairs)
-    return replace(call.with_inputs(sizes), scale=1.0, precision="fp32")
+    for name in sizes.keys() & {"cos", "sin"}:
+        sizes[name] = (*sizes[name][:-1], static(call.inputs[name].shape[-1]))
+    own, cache = call.query.tensor.dtype, (call.past_key or call.query.tensor).dtype
+    attention = replace(call.with_inputs(sizes), scale=1.0, precision="fp32")
+    return _Variant(attention, None if cache == own else cache)
 
 
 class _Body:
@@ -88,20 +100,24 @@ class _Body:
         build = self._build = Builder(opset, self._names, self._graph.append)
         self._one = self._unforeseeable_one(values[0]) if hides_shapes else None
         self._inputs = {
-            name: self._hidden(build, build.cast(value, _type(name)))
+            name: build.cast(self._hidden(build, value), _type(name))
             for name, value in zip(formal, values, strict=True)
         }
         self._inputs["query"] = build("Mul", self._inputs["query"], self._number("scale"))
+        self._output_types = ["element_type"] + ["cache_type"] * 2 * ("past_key" in formal)
 
-    def function(self, variants: Sequence[Variant]) -> ir.Function:
-        output = self._choice(self._build, variants, 0)
-        self._graph.outputs.append(self._build("Cast", output, to=_reference("to", "element_type")))
+    def function(self, variants: Sequence[_Variant]) -> ir.Function:
+        outputs = self._choice(self._build, variants, 0)
+        for output, kind in zip(outputs, self._output_types, strict=True):
+            self._graph.outputs.append(self._build("Cast", output, to=_reference("to", kind)))
         kinds = dict.fromkeys(stored.NAMES, ir.AttributeType.STRING) | _FOR_THE_BODY
         declared = [ir.Attr(name, kind, None) for name, kind in kinds.items()]
         return ir.Function(DOMAIN, OP_TYPE, graph=self._graph, attributes=declared)
 
-    def _choice(self, build: Builder, variants: Sequence[Variant], first: int) -> ir.Value:
-        """The output of whichever variant the node names. They are numbered from `first`."""
+    def _choice(
+        self, build: Builder, variants: Sequence[_Variant], first: int
+    ) -> Sequence[ir.Value]:
+        """The outputs of whichever variant the node names. They are numbered from `first`."""
         if len(variants) == 1:
             return self._decomposed(build, variants[0])
         half = len(variants) // 2
@@ -109,20 +125,27 @@ class _Body:
         for name, start, end in (("then_branch", 0, half), ("else_branch", half, None)):
             branch = branches[name] = ir.Graph([], [], nodes=[], name=self._names.fresh(name))
             inner = Builder(self._opset, self._names, branch.append)
-            output = self._choice(inner, variants[start:end], first + start)
-            branch.outputs.append(self._hidden(inner, output))
+            outputs = self._choice(inner, variants[start:end], first + start)
+            branch.outputs.extend([self._hidden(inner, output) for output in outputs])
         is_early = build(
             "Less", self._number("variant", build), build.constant(first + half, FLOAT32)
         )
-        return build("If", is_early, **branches)
+        return outputs_of(build("If", is_early, output_count=len(self._output_types), **branches))
 
-    def _decomposed(self, build: Builder, variant: Variant) -> ir.Value:
+    def _decomposed(self, build: Builder, variant: _Variant) -> list[ir.Value]:
+        """Each output in float32. A variant with no cache gives zeros for the presents."""
         facts = Facts()
         outside = partial(recipe.outside, facts)
-        inputs = {k: outside(self._inputs[k], _type(k), x) for k, x in variant.inputs.items()}
+        sizes = variant.attention.inputs
+        inputs = {name: outside(self._inputs[name], _type(name), x) for name, x in sizes.items()}
+        for name in ("past_key", "past_value") if variant.cache_type else ():
+            inputs[name] = recipe.cast(inputs[name], variant.cache_type or FLOAT32)
+        plain, presents = unfolded(facts, variant.attention.with_inputs(inputs))
         # Opset 9 is the first with Where, so an older source cannot have had a guard either.
-        output = decomposed(facts, variant.with_inputs(inputs), guards=self._opset >= 9)
-        return Writer(build, may_be_empty=True).write(output)
+        outputs = [decomposed(facts, plain, guards=self._opset >= 9), *presents]
+        outputs += [number(0)] * (len(self._output_types) - len(outputs))
+        writer = Writer(build, may_be_empty=True)
+        return [writer.write(recipe.cast(x, FLOAT32)) for x in outputs]
 
     def _number(self, name: str, build: Builder | None = None) -> ir.Value:
         """One of the node's float attributes, which a Constant can refer to only from opset 12."""

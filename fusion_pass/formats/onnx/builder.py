@@ -12,6 +12,13 @@ from fusion_pass.graph.names import Names
 from fusion_pass.graph.view import INT64, DType, is_float
 
 
+def outputs_of(value: ir.Value) -> Sequence[ir.Value]:
+    """All those of the node that made it."""
+    node = value.producer()
+    assert node is not None
+    return node.outputs
+
+
 class Builder:
     """`build("Add", a, b)` makes a node, passes it to `place`, and returns its first output."""
 

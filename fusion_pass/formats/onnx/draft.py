@@ -11,6 +11,7 @@ from fusion_pass.errors import MissingRuntimeError, OptionError
 from fusion_pass.formats.draft import Evidence, rewriting
 from fusion_pass.formats.onnx.convert import to_ir, to_proto
 from fusion_pass.formats.onnx.editor import Editor
+from fusion_pass.formats.onnx.in_place import count_from_the_mask
 from fusion_pass.formats.onnx.load import load
 from fusion_pass.formats.onnx.machine import faster_modes, notes_on_this_machine
 from fusion_pass.formats.onnx.op import precisions, with_precisions
@@ -20,7 +21,7 @@ from fusion_pass.formats.onnx.targets.contributed import Contributed
 from fusion_pass.formats.onnx.targets.native import Native
 from fusion_pass.formats.onnx.targets.standard import Standard
 from fusion_pass.formats.onnx.targets.target import OnnxTarget
-from fusion_pass.formats.onnx.verify.blanks import blanked, write_blank
+from fusion_pass.formats.onnx.verify.blanks import Blank, blanked, write_blanks
 from fusion_pass.formats.onnx.verify.excerpt import OnnxExcerpts
 from fusion_pass.formats.onnx.verify.subject import OnnxSubject
 from fusion_pass.formats.onnx.view import read_view
@@ -28,6 +29,7 @@ from fusion_pass.formats.sources import ModelSource, name_of
 from fusion_pass.graph.view import Node
 from fusion_pass.match.site import Site
 from fusion_pass.op.features import refusal
+from fusion_pass.passes.in_place import InPlace
 
 # Each is given the model, and whether the outputs at padded positions are unspecified.
 ONNX_TARGETS: dict[str, Callable[[ir.Model, bool], OnnxTarget]] = {
@@ -59,6 +61,7 @@ class OnnxDraft:
             )
         self.fused_already = ours + sum(map(self.is_settled, self.view.all_nodes()))
         self._notes: dict[Node, list[str]] = {}
+        self._in_place: InPlace | None = None
 
     def obstacle(self, site: Site) -> str | None:
         unknown = refusal(site.attention, self._target.accepts, f"the target {self.target}")
@@ -70,8 +73,10 @@ class OnnxDraft:
     def require_runtime(self) -> None:
         onnxruntime()
 
-    def rewrite(self, sites: Sequence[Site], *, evidence: bool) -> Evidence | None:
-        editor = Editor(self._model, self.view)
+    def rewrite(
+        self, sites: Sequence[Site], *, evidence: bool, in_place: InPlace | None = None
+    ) -> Evidence | None:
+        editor, self._in_place = Editor(self._model, self.view), in_place
         if evidence:
             return self._rewrite_with_evidence(editor, sites)
         self._lower(editor, sites)
@@ -85,10 +90,9 @@ class OnnxDraft:
         places are written first, and stay until both models have been copied.
         """
         library, notes = self._library()
-        blanks = {}
+        blanks: dict[str, Blank] = {}
         for site in sites:
-            if unspecified := self._target.unspecified(site):
-                blanks[site.output.name] = write_blank(editor, site, unspecified)
+            blanks |= write_blanks(editor, site, self._target.unspecified(site))
         before = blanked(to_proto(self._model, self._proto), blanks)
 
         # Until the commit, the old nodes and the new stand side by side, and both can be cut out.
@@ -120,6 +124,9 @@ class OnnxDraft:
 
     def _commit(self, editor: Editor, keep: Collection[ir.Value] = ()) -> None:
         editor.commit(keep)
+        if self._in_place:
+            count_from_the_mask(editor, self._in_place)
+            editor.finish(keep)
         self._target.complete(self._model)
         restate_shapes(self._model)
         self._proto = to_proto(self._model, self._proto)

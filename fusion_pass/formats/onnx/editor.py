@@ -36,12 +36,14 @@ class Editor:
         self.model, self.view, self.names = model, view, fresh_names(model)
         self._writers: dict[Graph, Writer[ir.Value]] = {}
         self._builders: dict[ir.Graph, Builder] = {}
+        self._moved: dict[ir.Value, ir.Value] = {}
         self._swaps: list[tuple[ir.Value, ir.Value]] = []
 
     def writer(self, node: Node) -> Writer[ir.Value]:
         """Writes into the graph that holds `node`."""
         if node.graph not in self._writers:
             self._writers[node.graph] = Writer(self.builder(node.handle))
+            self._writers[node.graph].moved = self._moved
         return self._writers[node.graph]
 
     def builder(self, node: ir.Node) -> Builder:
@@ -57,12 +59,25 @@ class Editor:
         value = writer.write(new)
         if not any(part.op == "Result" for part in new.walk()):
             value = writer.build("Identity", value)  # it may be shared, and is about to be renamed
-        self._swaps.append((old.handle, value))
+        self.swap(old.handle, value)
         return value
+
+    def swap(self, old: ir.Value, new: ir.Value) -> None:
+        """At the next commit."""
+        self._swaps.append((old, new))
+
+    def current(self, value: Value) -> ir.Value:
+        """The model's own tensor, or what a commit has put in its place."""
+        handle: ir.Value = value.handle
+        return self._moved.get(handle, handle)
 
     def commit(self, keep: Collection[ir.Value] = ()) -> None:
         self._swap()
         self._detach_shapes()
+        self.finish(keep)
+
+    def finish(self, keep: Collection[ir.Value] = ()) -> None:
+        """Makes the swaps that are pending, and removes what they free."""
         self._swap()
         self.remove_dead(keep)
 
@@ -80,6 +95,8 @@ class Editor:
                 if not (weight.uses() or weight.is_graph_input() or weight.is_graph_output()):
                     del graph.initializers[name]
         self.model.graph.sort()
+        self._writers.clear()  # they remember nodes that may be gone now
+        self._builders.clear()
 
     def _swap(self) -> None:
         for old, new in self._swaps:
@@ -89,8 +106,7 @@ class Editor:
             ir.convenience.replace_all_uses_with(old, new, replace_graph_outputs=True)
             name, old.name = old.name, self.names.fresh("replaced")
             new.name = name
-            for writer in self._writers.values():
-                writer.moved[old] = new
+            self._moved[old] = new
         self._swaps.clear()
 
     def _detach_shapes(self) -> None:

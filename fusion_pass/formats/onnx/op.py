@@ -16,7 +16,7 @@ from fusion_pass.graph.shapes.rules import Inferred, infers
 from fusion_pass.graph.view import Node, Unknown, Value
 from fusion_pass.op import stored
 from fusion_pass.op.attention import Action, Attention
-from fusion_pass.op.decomposition import output_shape
+from fusion_pass.op.step import output_shapes
 
 _OPEN_SIDE = 2**60  # of a band, in version 1
 
@@ -49,12 +49,14 @@ def in_view(node: Node) -> Attention[Value]:
 
 
 @infers(NATIVE_OP)
-def _output(node: Node) -> Inferred:
+def _outputs(node: Node) -> list[Inferred]:
     try:
-        shapes = in_view(node).map(node.graph.shape)
+        attention = in_view(node)
     except ModelError as error:
         raise Unknown(str(error)) from error
-    return Inferred(node[0].dtype, output_shape(node.graph.facts, shapes))
+    output, *presents = output_shapes(node.graph.facts, attention.map(node.graph.shape))
+    cache = (attention.past_key or node[0]).dtype
+    return [Inferred(node[0].dtype, output), *(Inferred(cache, shape) for shape in presents)]
 
 
 def _from_version_1(attributes: Mapping[str, Any], present: list[bool]) -> dict[str, str]:

@@ -118,14 +118,32 @@ class Runner:
         self._session = _from_proto(proto, options, None if cuda is None else [(CUDA, cuda)])
         self._names = [output.name for output in self._session.get_outputs()]
         types = [v.type for v in (*self._session.get_inputs(), *self._session.get_outputs())]
-        self._has_bf16 = "tensor(bfloat16)" in types
+        self.has_bf16 = "tensor(bfloat16)" in types
 
     def __call__(self, feed: Feed) -> dict[str, Any]:
         try:
-            outputs = self._run_bf16(feed) if self._has_bf16 else self._session.run(None, feed)
+            outputs = self._run_bf16(feed) if self.has_bf16 else self._session.run(None, feed)
         except Exception as error:  # its exception types share no base
             raise _Rejected(f"ONNX Runtime cannot run it: {_cause(error)}") from error
         return dict(zip(self._names, outputs, strict=True))
+
+    def sharing(self, presents: Mapping[str, str], feed: Feed) -> dict[str, Any]:
+        """Each input that `presents` names is overwritten by the output named beside it."""
+        binding, wrap = self._session.io_binding(), onnxruntime().OrtValue.ortvalue_from_numpy
+        values = {name: wrap(np.asarray(x, order="C")) for name, x in feed.items()}
+        pasts = {present: past for past, present in presents.items()}
+        try:
+            for name, value in values.items():
+                binding.bind_ortvalue_input(name, value)
+            for name in self._names:
+                if name in pasts:
+                    binding.bind_ortvalue_output(name, values[pasts[name]])
+                else:
+                    binding.bind_output(name)
+            self._session.run_with_iobinding(binding)
+        except Exception as error:  # its exception types share no base
+            raise _Rejected(f"ONNX Runtime cannot run it: {_cause(error)}") from error
+        return dict(zip(self._names, binding.copy_outputs_to_cpu(), strict=True))
 
     def _run_bf16(self, feed: Feed) -> list[Array]:
         """ONNX Runtime's plain `run` takes only NumPy's own types."""

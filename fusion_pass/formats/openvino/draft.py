@@ -55,7 +55,9 @@ class OpenVinoDraft:
     def require_runtime(self) -> None:
         """Reading the model has needed it already."""
 
-    def rewrite(self, sites: Sequence[Site], *, evidence: bool) -> Evidence | None:
+    def rewrite(
+        self, sites: Sequence[Site], *, evidence: bool, in_place: object = None
+    ) -> Evidence | None:
         model = self._model
         before = model.clone() if evidence else None
         editor, lowered = Editor(model, self.view), []

@@ -5,10 +5,20 @@ from __future__ import annotations
 import numpy as np
 
 from fusion_pass.graph.shapes.rules import Inferred, infers, same_shape, shape_of
-from fusion_pass.graph.shapes.sizes import Shape
-from fusion_pass.graph.view import Node, Unknown, static
+from fusion_pass.graph.shapes.sizes import Shape, Size
+from fusion_pass.graph.view import Node, Unknown, normal_axis, static
 
-_SAME_SHAPE = ("BiasGelu", "FastGelu", "Gelu", "GroupNorm", "QuickGelu", "RotaryEmbedding")
+_SAME_SHAPE = (
+    "BiasGelu",
+    "FastGelu",
+    "Gelu",
+    "GroupNorm",
+    "MoE",
+    "QMoE",
+    "QuickGelu",
+    "RotaryEmbedding",
+)
+infers("RotaryEmbedding", "TensorScatter")(same_shape)
 infers(*(f"com.microsoft.{op}" for op in _SAME_SHAPE))(same_shape)
 
 
@@ -73,10 +83,47 @@ def split_heads(node: Node, index: int) -> Shape:
 
 
 @infers("com.microsoft.GroupQueryAttention")
-def grouped_attention(node: Node) -> Inferred:
-    if not node.optional(1):
-        raise Unknown("its query, key and value are packed together")
-    return Inferred(node[0].dtype, node[0].shape)
+def grouped_attention(node: Node) -> list[Inferred]:
+    (batch, heads, queries, width), keys = grouped_sizes(node)
+    facts, shared = node.graph.facts, node.attributes["kv_num_heads"]
+    results = [Inferred(node[0].dtype, (batch, queries, heads * width))]
+    for past in map(node.optional, (3, 4)):
+        if past is None:
+            results.append(Inferred(node[0].dtype, (batch, shared, keys, width)))
+        elif (
+            node.attributes.get("sliding_window_cache")
+            or node.attributes.get("kv_cache_bit_width") == 4
+        ):
+            results.append(Inferred(past.dtype, [None] * 4))
+        else:
+            sizes = node.graph.shape(past)
+            facts.require_equal(sizes[1], shared)
+            facts.require_equal(sizes[3], width)
+            results.append(
+                Inferred(past.dtype, (batch, shared, facts.maximum(sizes[2], keys), width))
+            )
+    return results
+
+
+def grouped_sizes(node: Node) -> tuple[Shape, Size]:
+    """A GroupQueryAttention's query as (batch, heads, sequence, features), and its total length."""
+    heads, shared = (node.attributes.get(name, 0) for name in ("num_heads", "kv_num_heads"))
+    shape, total = shape_of(node), node.graph.elements(node[6])
+    if len(shape) != 3 or len(total) != 1 or min(heads, shared) < 1 or heads % shared:
+        raise Unknown("its query, its total length or its numbers of heads are malformed")
+    stored = heads if node.optional(1) else heads + 2 * shared
+    width = node.graph.facts.quotient(shape[2], stored, exact=True)
+    return (shape[0], heads, shape[1], width), total[0]
+
+
+@infers("com.microsoft.GatherBlockQuantized")
+def quantised_embedding(node: Node) -> Inferred:
+    """Bytes may hold several numbers of the last axis."""
+    sizes = list(shape_of(node))
+    if node[0].dtype == np.uint8:
+        sizes[-1] *= 8 // node.attributes.get("bits", 4)
+    axis = normal_axis(node.attributes.get("gather_axis", 0), len(sizes))
+    return Inferred(node[2].dtype, [*sizes[:axis], *shape_of(node, 1), *sizes[axis + 1 :]])
 
 
 @infers("com.microsoft.Attention")

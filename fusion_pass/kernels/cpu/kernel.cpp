@@ -1,5 +1,6 @@
 // The flash-attention loop. This file is built once for each instruction set, which
 // INSTRUCTION_SET names.
+#include "cpu/move.h"
 #include "cpu/strip.h"
 #include "cpu/work.h"
 
@@ -71,7 +72,8 @@ class Worker {
   Task task_at(Index index) const {
     const Index tail = index - plan_.uncut_tasks, cuts = tail < 0 ? 1 : plan_.cuts;
     const Index whole = tail < 0 ? index : plan_.uncut_tasks + tail / cuts;
-    const Index block = whole / plan_.key_splits, head = block / plan_.blocks_per_head;
+    const Index block = whole / plan_.key_splits,
+                head = block / plan_.blocks_per_head * plan_.together;
     const Index strips = plan_.strips_per_block, cut = tail < 0 ? 0 : cuts - 1 - tail % cuts;
     const Index first = (plan_.blocks_per_head - 1 - block % plan_.blocks_per_head) * strips;
     const Range rows{(first + strips * cut / cuts) * kStripLanes,
@@ -95,20 +97,23 @@ class Worker {
     // Only now are the rows' maxima known. A row with no visible key finds its weights out here.
     if (p_.term_count) {
       sweep([&](Strip& strip) { return unless_hidden(strip, {0, strip.hull.begin}); }, false);
-      sweep([&](Strip& strip) { return unless_hidden(strip, {strip.hull.end, p_.keys}); }, false);
+      sweep([&](Strip& strip) { return unless_hidden(strip, {strip.hull.end, strip.length}); },
+            false);
     }
     for (Index s = 0; s < strip_count_; ++s) strips_[s].finish(shape_);
   }
 
   void start_strips() {
-    strip_count_ = round_up(task_.rows.size(), kStripLanes) / kStripLanes;
+    const bool by_head = plan_.together > 1;
+    strip_count_ = by_head ? plan_.together : ceil_div(task_.rows.size(), kStripLanes);
     for (Index s = 0; s < strip_count_; ++s) {
       Strip& strip = strips_[s];
       strip.terms = terms_ + s * p_.term_count;
       strip.queries = queries_ + s * shape_.rows() * shape_.depth;
       strip.running = reinterpret_cast<Running*>(states_ + s * shape_.state_bytes());
-      const Index first = task_.rows.begin + s * kStripLanes;
-      strip.start(shape_, task_.batch, task_.kv_head,
+      const Index first = task_.rows.begin + (by_head ? 0 : s * kStripLanes);
+      strip.place = by_head ? s : kAlone;
+      strip.start(shape_, task_.batch, task_.kv_head + (by_head ? s : 0),
                   task_.rows & Range{first, first + kStripLanes}, task_.split == 0);
     }
   }
@@ -173,14 +178,20 @@ class Worker {
         prefetcher_.tile.add(value_rows(last ? next_ : task_, ahead.begin), ahead.size());
         prefetcher_.tile.spread(strip_count_ * size / kMicroRows);
       }
-      visit(tile_at(step), may_finish);
+      if (plan_.together == 1) {
+        visit(task_, {0, strip_count_}, tile_at(step), may_finish);
+        continue;
+      }
+      Task head = task_;
+      for (Index s = 0; s < strip_count_; ++s, ++head.kv_head)
+        visit(head, {s, s + 1}, tile_at(step), may_finish);
     }
   }
 
   void prefetch_for_strip(Index s, Range part, bool ends) {
     RowQueue& queue = prefetcher_.strip;
     queue.clear();
-    if (p_.group > 1) return;  // a strip's rows would not be evenly spaced
+    if (p_.group > 1 || plan_.together > 1) return;  // the rows would not be evenly spaced
     const auto add = [&](const View& view, Index columns, const Task& task, Index strip) {
       const Index first = task.rows.begin + strip * kStripLanes;
       if (first < task.rows.end)
@@ -195,7 +206,7 @@ class Worker {
 
   void finish_if_complete(Strip& strip) {
     if (unless_hidden(strip, {0, strip.hull.begin}).empty() &&
-        unless_hidden(strip, {strip.hull.end, p_.keys}).empty())
+        unless_hidden(strip, {strip.hull.end, strip.length}).empty())
       strip.finish(shape_);
   }
 
@@ -219,15 +230,16 @@ class Worker {
     return keys;
   }
 
-  void visit(Range tile, bool may_finish) {
-    Rows keys = key_rows(task_, tile.begin), values = value_rows(task_, tile.begin);
+  // Takes some strips, which are all of the task's one KV head, through a tile.
+  void visit(const Task& task, Range strips, Range tile, bool may_finish) {
+    Rows keys = key_rows(task, tile.begin), values = value_rows(task, tile.begin);
     bool packed = false, direct = false;
     float norm = -1;
     const auto key_norm = [&] {
-      if (norm < 0) norm = largest_norm(key_rows(task_, tile.begin), tile.size());
+      if (norm < 0) norm = largest_norm(key_rows(task, tile.begin), tile.size());
       return norm;
     };
-    for (Index s = 0; s < strip_count_; ++s) {
+    for (Index s = strips.begin; s < strips.end; ++s) {
       const Range share = parts_[s] & tile;
       Range part = worth_computing(strips_[s], share, key_norm);
       if (part.empty()) continue;
@@ -312,7 +324,7 @@ void work(Work& work, char* scratch) {
 
 }  // namespace
 
-extern const InstructionSet INSTRUCTION_SET = {kLanes,        kStripLanes,   kHasPairs,
-                                               scratch_bytes, partial_bytes, work};
+extern const InstructionSet INSTRUCTION_SET = {kLanes,        kStripLanes, kHasPairs, scratch_bytes,
+                                               partial_bytes, work,        move};
 
 }  // namespace fusion_pass::cpu

@@ -28,25 +28,37 @@ struct Comb {
   }
 };
 
+constexpr Index kAlone = -1;
+
+// What is read after a tile: the tile at `then`, or the other heads' parts of the same rows.
+struct Ahead {
+  std::uintptr_t then;
+  Index place;  // of this head among those, or kAlone
+};
+
 // Memory is the limit here, and a core draws up to half as much again from several sequential
 // streams as from one. So a tile of adjoining rows is cut into runs, and each comb takes one key
-// from every run. Rows that lie apart form no stream, and are taken in order.
-// Calls body(comb, first query row, constant count of rows). `then` is the tile that is read next.
+// from every run. Heads that share their rows each prefetch a part of the next tile's runs, in the
+// order of memory. Other rows that lie apart form no stream, and are taken in order.
+// Calls body(comb, first query row, constant count of rows).
 template <typename Body>
-INLINE void for_combs(Rows tile, Index count, std::uintptr_t then, int rows, Body body) {
+INLINE void for_combs(Rows tile, Index count, Ahead ahead, int rows, Body body) {
   constexpr Index kLead = 4;
-  const bool runs = tile.stride == tile.columns * bytes_of(tile.type);
-  const Index combs = ceil_div(count, kCombKeys) | runs;  // odd runs do not share the cache's sets
-  const Index step = runs ? combs : 1, spacing = runs ? 1 : kCombKeys;
-  const std::uintptr_t jump = then - tile.address(0);
-  with_float_type(tile.type, [&](auto type) {
+  const Index own = tile.columns * bytes_of(tile.type);
+  const bool runs = tile.stride == own || ahead.place != kAlone;
+  // Odd runs do not share the cache's sets.
+  const Index combs = ceil_div(count, kCombKeys) | (tile.stride == own);
+  const Index step = runs ? combs : 1, spacing = runs ? 1 : kCombKeys,
+              bytes = spacing * tile.stride;
+  const auto lead = [&](Index c) -> std::uintptr_t {
+    if (ahead.place != kAlone) return (count - c) * bytes + (ahead.place * (combs - 1) + c) * own;
+    if (c + kLead < combs) return kLead * bytes;
+    return ahead.then - tile.address(0) + (kLead - combs) * bytes;
+  };
+  with_element_type(tile.type, [&](auto type) {
     for (Index c = 0; c < combs; ++c) {
       const Index first = c * spacing, end = smaller(first + kCombKeys * step, count);
-      const Index bytes = spacing * tile.stride;
-      const Comb<type> comb{
-          tile.data, tile.stride,
-          first,     step,
-          end,       c + kLead < combs ? kLead * bytes : jump + (kLead - combs) * bytes};
+      const Comb<type> comb{tile.data, tile.stride, first, step, end, lead(c)};
       for (int row = 0; row < rows; row += kNarrowRows)
         with_constant<kNarrowRows>(rows - row, [&](auto size) { body(comb, row, size); });
     }
@@ -88,9 +100,9 @@ __attribute__((noinline)) void comb_scores(const Comb<Element>& comb, Index dept
 }
 
 // As wide_scores, with `queries` stored as [row][depth], in whole vectors and whole groups of rows.
-inline void narrow_scores(Rows keys, Index count, std::uintptr_t then, int rows, Index depth,
+inline void narrow_scores(Rows keys, Index count, Ahead ahead, int rows, Index depth,
                           const float* queries, float* scores) {
-  for_combs(keys, count, then, rows, [&](const auto& comb, int row, auto size) {
+  for_combs(keys, count, ahead, rows, [&](const auto& comb, int row, auto size) {
     if (row == 0)  // clears the unused lanes
       for (Index j = comb.first; j < comb.end; j += comb.step)
         store(scores + j * kStripLanes, Vec{});
@@ -127,12 +139,12 @@ __attribute__((noinline)) void comb_output(const Comb<Element>& comb, Index feat
 }
 
 // As wide_output, with `output` stored as [row][features], in whole vectors.
-inline void narrow_output(Rows values, Index count, std::uintptr_t then, int rows, Index features,
+inline void narrow_output(Rows values, Index count, Ahead ahead, int rows, Index features,
                           const float* weights, const float* rescale, float* output) {
   for (int row = 0; row < rows; ++row)
     for (float* to = output + row * features; to < output + (row + 1) * features; to += kLanes)
       store(to, rescale ? load(to) * rescale[row] : Vec{});
-  for_combs(values, count, then, rows, [&](const auto& comb, int row, auto size) {
+  for_combs(values, count, ahead, rows, [&](const auto& comb, int row, auto size) {
     comb_output<size>(comb, features, weights + row, output + row * features);
   });
 }

@@ -10,10 +10,11 @@ namespace {
 
 // Calls body(constant type).
 template <typename Body>
-INLINE void with_float_type(Type type, Body body) {
+INLINE void with_element_type(Type type, Body body) {
   if (type == Type::f32) return body(std::integral_constant<Type, Type::f32>{});
   if (type == Type::f16) return body(std::integral_constant<Type, Type::f16>{});
   if (type == Type::bf16) return body(std::integral_constant<Type, Type::bf16>{});
+  if (type == Type::i8) return body(std::integral_constant<Type, Type::i8>{});
   __builtin_trap();  // a type that this file does not know must never be read as another
 }
 
@@ -22,6 +23,7 @@ INLINE Vec load_full(const char* from, Type type) {
   if (type == Type::f16) return widen_f16(load<Shorts>(from));
   if (type == Type::boolean) return widen_bytes(load<Bytes>(from));
   if (type == Type::bf16) return widen_bf16(load<Shorts>(from));
+  if (type == Type::i8) return widen_i8(load<SignedBytes>(from));
   __builtin_trap();
 }
 
@@ -52,6 +54,7 @@ INLINE void store_to(char* row, Type type, Index at, Index end, Vec x) {
   if (type == Type::f32) return write(x);
   if (type == Type::f16) return write(narrow_f16(x));
   if (type == Type::bf16) return write(__builtin_convertvector(round_bf16(x) >> 16, Shorts));
+  if (type == Type::i8) return write(narrow_i8(x));
   __builtin_trap();
 }
 

@@ -33,6 +33,14 @@ Plan make_plan(const Sizes& sizes, const Limits& limits) {
                                   : std::min<Index>({by_l1, by_l2, 256});
   plan.key_tile = std::max(tile, 2 * grain) / grain * grain;
 
+  // One head's part of each row is too short a run for the memory. So a block takes whole rows,
+  // and the tile in use and the next one share half of L2. An odd number of eights suits narrow.h.
+  plan.together = plan.streams ? sizes.adjoining : 1;
+  if (plan.together > 1) {
+    const Index eights = limits.l2_bytes / 4 / (plan.together * feature_bytes) / 8;
+    plan.key_tile = std::min(plan.key_tile, 8 * (eights < 3 ? 2 : (eights - 1) | 1));
+  }
+
   const double work = static_cast<double>(sizes.kv_heads) * sizes.keys * features *
                       std::max(sizes.rows, limits.vector_lanes);
   const auto threads = static_cast<Index>(
@@ -46,14 +54,16 @@ Plan make_plan(const Sizes& sizes, const Limits& limits) {
   plan.strips_per_block = ceil_div(strips, blocks);
   plan.blocks_per_head = ceil_div(strips, plan.strips_per_block);
 
-  const Index all_blocks = sizes.kv_heads * plan.blocks_per_head;
+  if (plan.together > 1) plan.strips_per_block = plan.together;
+
+  const Index all_blocks = sizes.kv_heads / plan.together * plan.blocks_per_head;
   plan.key_splits = 1;
   if (threads > 1 && all_blocks < 2 * threads)
     plan.key_splits = std::max<Index>(
         1, std::min(ceil_div(threads * kTasksPerThread, all_blocks), sizes.keys / kKeysPerSplit));
   plan.tasks = all_blocks * plan.key_splits;
   plan.workers = std::min(threads, plan.tasks);
-  const bool cut = threads > 1 && plan.key_splits == 1;
+  const bool cut = threads > 1 && plan.key_splits == 1 && plan.together == 1;
   plan.cuts = cut ? std::min(kCuts, plan.strips_per_block) : 1;
   plan.uncut_tasks = plan.tasks - plan.workers;
   plan.tasks = plan.uncut_tasks + plan.workers * plan.cuts;

@@ -15,13 +15,15 @@ struct Sizes {
   Index kv_heads;  // over the whole batch
   Index rows;      // queries times the query heads that share a KV head
   Index keys, head_size, value_size;
-  Index pairs;  // 1 if the wide products take bf16 operands
+  Index pairs;      // 1 if the wide products take bf16 operands
+  Index adjoining;  // the KV heads that lie side by side in each key's row, as in bshd; else 1
 };
 
 // A KV head's rows form strips, and strips form blocks. A task is one block with one share of keys.
 struct Plan {
-  Index narrow;   // 1 if there are too few rows to fill a register, as in decoding
-  Index streams;  // 1 if it is narrow, and reads K and V in place
+  Index narrow;    // 1 if there are too few rows to fill a register, as in decoding
+  Index streams;   // 1 if it is narrow, and reads K and V in place
+  Index together;  // if over 1, a block is so many KV heads, with a strip for each
   Index key_tile, strips_per_block, blocks_per_head, key_splits, tasks, workers;
   // The last blocks are each cut into several tasks, so that the threads finish together.
   Index uncut_tasks, cuts;

@@ -1,6 +1,5 @@
 #include "cpu/run.h"
 
-#include <memory>
 #include <new>
 #include <vector>
 
@@ -8,27 +7,10 @@
 #include <xmmintrin.h>
 #endif
 
+#include "cpu/buffer.h"
+
 namespace fusion_pass::cpu {
 namespace {
-
-// Uninitialised memory on a cache-line boundary, which only ever grows.
-class Buffer {
- public:
-  char* reserve(Index bytes) {
-    if (bytes > size_) {
-      data_.reset(new Line[static_cast<std::size_t>(bytes) / sizeof(Line) + 1]);
-      size_ = bytes;
-    }
-    return reinterpret_cast<char*>(data_.get());
-  }
-
- private:
-  struct alignas(64) Line {
-    char bytes[64];
-  };
-  std::unique_ptr<Line[]> data_;
-  Index size_ = 0;
-};
 
 // Tiny weights, as under ALiBi, make denormal products, which cost some CPUs 100 cycles each.
 class FlushDenormals {
@@ -66,8 +48,19 @@ void run_worker(void* data, std::size_t) {
 void run(const Problem& p, const Device& device, const ParallelFor& parallel_for) {
   if (p.has_no_output()) return;
   const bool pairs = device.instructions->has_pairs && p.precision == Precision::bf16;
-  const Sizes sizes{p.batch * p.kv_heads, p.queries * p.group, p.keys,
-                    p.head_size,          p.value_size,        pairs};
+  const auto adjoin = [&](const View& view, Index columns) {
+    const Index bytes = columns * bytes_of(view.type);
+    return view.head_stride == bytes && view.row_stride == p.kv_heads * bytes;
+  };
+  const Index adjoining =
+      adjoin(p.key, p.head_size) && adjoin(p.value, p.value_size) ? p.kv_heads : 1;
+  const Sizes sizes{p.batch * p.kv_heads,
+                    p.queries * p.group,
+                    p.keys,
+                    p.head_size,
+                    p.value_size,
+                    pairs,
+                    adjoining};
   Work work{p, make_plan(sizes, device.limits)};
   const Plan& plan = work.plan;
 

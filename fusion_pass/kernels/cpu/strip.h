@@ -39,7 +39,9 @@ struct ScoreBuffers {
 
 struct Strip {
   StripRows rows;
-  Range hull;  // the keys that probably matter; with bf16 pairs, it starts on an even key
+  Index length;  // the keys that its batch entry has
+  Range hull;    // the keys that probably matter; with bf16 pairs, it starts on an even key
+  Index place;   // among the KV heads of its block, or kAlone
   StripTerm* terms;
   float* queries;
   Running* running;  // the output follows it in memory
@@ -67,13 +69,14 @@ struct Strip {
     narrow_ = shape.is_narrow(rows.count);
     query_norm_ = -1;
 
-    hull = {0, p.keys};
+    length = p.keys_of(batch);
+    hull = {0, length};
     for (int t = 0; t < p.term_count; ++t) {
       terms[t].bind(p.terms[t], rows);
       hull = terms[t].trim(hull);
     }
     if (hull.empty()) hull = {0, 0};
-    if (shape.pairs) hull = {hull.begin / 2 * 2, smaller(round_up(hull.end, 2), p.keys)};
+    if (shape.pairs) hull = {hull.begin / 2 * 2, smaller(round_up(hull.end, 2), length)};
   }
 
   // Put off until the first tile, so that the queries can be prefetched and stay in L1.
@@ -251,7 +254,8 @@ struct Strip {
   template <int V>
   void multiply_keys(const Shape& shape, Rows keys, Index count, std::uintptr_t then, float* scores,
                      Prefetcher& prefetcher) const {
-    if (narrow_) return narrow_scores(keys, count, then, rows.count, shape.depth, queries, scores);
+    if (narrow_)
+      return narrow_scores(keys, count, {then, place}, rows.count, shape.depth, queries, scores);
     const float* k = keys.floats(0);
     const Index stride = keys.float_stride(), size = shape.problem.head_size;
     if (kHasPairs && shape.pairs)
@@ -266,7 +270,7 @@ struct Strip {
     if (blank_) rescale = nullptr;
     blank_ = false;
     if (narrow_)
-      return narrow_output(values, count, then, rows.count, shape.width, weights, rescale,
+      return narrow_output(values, count, {then, place}, rows.count, shape.width, weights, rescale,
                            output());
     const float* v = values.floats(0);
     const Index stride = values.float_stride(), size = shape.problem.value_size;

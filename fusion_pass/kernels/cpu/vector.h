@@ -43,6 +43,7 @@ using Ints = std::int32_t __attribute__((vector_size(4 * kLanes)));
 using Bits = std::uint32_t __attribute__((vector_size(4 * kLanes)));
 using Shorts = std::uint16_t __attribute__((vector_size(2 * kLanes)));
 using Bytes = std::uint8_t __attribute__((vector_size(kLanes)));
+using SignedBytes = std::int8_t __attribute__((vector_size(kLanes)));
 
 template <typename T>
 constexpr T smaller(T a, T b) {
@@ -141,6 +142,23 @@ INLINE Vec widen_bytes(Bytes bytes) {
 #else
   return __builtin_convertvector(bytes, Vec);
 #endif
+}
+
+INLINE Vec widen_i8(SignedBytes bytes) {
+#if defined(__AVX512F__)
+  return __builtin_convertvector(Ints(_mm512_maskz_cvtepi8_epi32(0xffff, __m128i(bytes))), Vec);
+#elif defined(__AVX2__)
+  return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<long long>(&bytes))));
+#else
+  return __builtin_convertvector(bytes, Vec);
+#endif
+}
+
+// The nearest int8. NaN gives the least.
+INLINE SignedBytes narrow_i8(Vec x) {
+  x = max(x, splat(-128));
+  const Ints whole = __builtin_convertvector(nearest_integer(x < 127.f ? x : splat(127)), Ints);
+  return __builtin_convertvector(whole, SignedBytes);
 }
 
 INLINE Vec widen_f16(Shorts halves) {

@@ -4,6 +4,7 @@
 #include <atomic>
 
 #include "cpu/plan.h"
+#include "step.h"
 
 namespace fusion_pass::cpu {
 
@@ -22,6 +23,8 @@ struct InstructionSet {
   Index (*scratch_bytes)(const Work&);  // for one worker
   Index (*partial_bytes)(const Work&);  // for one task
   void (*work)(Work&, char* scratch);
+  void (*move)(const Call&, const Move&, Index batch, Index head, Index begin, Index end,
+               float* scratch);
 };
 
 }  // namespace fusion_pass::cpu

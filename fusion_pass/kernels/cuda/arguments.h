@@ -1,7 +1,7 @@
 // What the kernels are launched with. The host and the device both read this file.
 #pragma once
 
-#include "problem.h"
+#include "step.h"
 
 namespace fusion_pass::cuda {
 
@@ -51,6 +51,16 @@ struct Conversion {
     char* to;
     Index count;
   } tensors[3];
+};
+
+// Moves that do not depend on each other, and perhaps a mask of [batch][keys] for the lengths.
+struct Moves {
+  Step step;
+  View lengths;
+  Index batch, keys;
+  char* mask = nullptr;
+  int count = 0;
+  Move list[3] = {};
 };
 
 }  // namespace fusion_pass::cuda

@@ -26,7 +26,7 @@ const Kernels& Gpu::kernels(const Variant& variant) {
     const Module module = load(variant);
     entry.kernels = {find_function(module, "convert"), find_function(module, "survey"),
                      find_function(module, "attend", variant.tiling.shared_bytes),
-                     find_function(module, "merge")};
+                     find_function(module, "merge"), find_function(module, "move")};
   }
   return entry.kernels;
 }

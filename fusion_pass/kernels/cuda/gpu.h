@@ -10,7 +10,7 @@
 namespace fusion_pass::cuda {
 
 struct Kernels {
-  Function convert, survey, attend, merge;
+  Function convert, survey, attend, merge, move;
 };
 
 class Gpu {

@@ -41,7 +41,7 @@ _Term = record(
 )
 _Problem = record(
     ("batch kv_heads group queries keys head_size value_size", _index),
-    ("query key value output scales sinks", _View),
+    ("query key value output scales sinks lengths", _View),
     *(("scale softcap", _float), ("nan_guard", _bool), ("precision term_count", _int)),
     ("terms", _Term * MAX_TERMS),
 )
@@ -87,7 +87,7 @@ def _problem(attention: Attention[Array]) -> Any:
     return _Problem(
         *(1, key.shape[1], query.shape[1] // key.shape[1], query.shape[2], key.shape[2]),
         *(query.shape[3], value.shape[3]),
-        *map(_view, (query, key, value, query, attention.scales, attention.sinks)),
+        *map(_view, (query, key, value, query, attention.scales, attention.sinks, None)),
         *(attention.scale, attention.softcap, attention.nan_guard),
         *(get_args(Precision).index(attention.precision), len(terms)),
         (_Term * MAX_TERMS)(*terms),

@@ -21,9 +21,11 @@ struct Shapes {
         value{p.batch, p.kv_heads, p.keys, p.value_size} {}
 };
 
+// From the first to the last, with any gaps, as in a cache that is not full.
 Index stored_elements(const View& view, const Index (&shape)[4]) {
-  return (view.batch_stride ? shape[0] : 1) * (view.head_stride ? shape[1] : 1) *
-         (view.row_stride ? shape[2] : 1) * shape[3];
+  const Index last = view.batch_stride * (shape[0] - 1) + view.head_stride * (shape[1] - 1) +
+                     view.row_stride * (shape[2] - 1);
+  return last / bytes_of(view.type) + shape[3];
 }
 
 // Hands out parts of one allocation. With no base it only adds up their sizes.
@@ -39,9 +41,9 @@ struct Scratch {
   }
 };
 
-class Call {
+class Queue {
  public:
-  Call(const Problem& p, const Features& features, const Plan& plan)
+  Queue(const Problem& p, const Features& features, const Plan& plan)
       : p_(p), features_(features), plan_(plan), shapes_(p) {
     arguments_.problem = p;
     arguments_.grid = plan.grid;
@@ -154,6 +156,13 @@ class Call {
   Index survey_blocks_ = 0;
 };
 
+Limits limits_of(const Gpu& gpu, const Overrides& overrides) {
+  Limits limits = gpu.limits;
+  limits.wgmma &= overrides.wgmma;
+  if (overrides.multiprocessors) limits.multiprocessors = overrides.multiprocessors;
+  return limits;
+}
+
 }  // namespace
 
 Overrides read_overrides() {
@@ -164,6 +173,15 @@ Overrides read_overrides() {
           count_variable("FUSION_PASS_CUDA_MULTIPROCESSORS")};
 }
 
+Function move_kernel(Problem p, const Overrides& overrides, const ContextScope& context) {
+  p.queries = std::max<Index>(p.queries, 1);
+  p.keys = std::max<Index>(p.keys, 1);
+  Gpu& gpu = Gpu::of(context);
+  const Features features = features_of(p, overrides.tf32);
+  const Plan plan = make_plan(features, sizes_of(p), limits_of(gpu, overrides));
+  return gpu.kernels({features, plan.tiling}).move;
+}
+
 void run(const Problem& p, const Overrides& overrides, Stream stream, const Allocate& allocate) {
   if (p.has_no_output()) return;
   const ContextScope context(stream);
@@ -172,14 +190,11 @@ void run(const Problem& p, const Overrides& overrides, Stream stream, const Allo
     return fill_with_zeros(p.output.data, count * bytes_of(p.output.type), stream);
   }
   Gpu& gpu = Gpu::of(context);
-  Limits limits = gpu.limits;
-  limits.wgmma &= overrides.wgmma;
-  if (overrides.multiprocessors) limits.multiprocessors = overrides.multiprocessors;
   const Features features = features_of(p, overrides.tf32);
-  const Plan plan = make_plan(features, sizes_of(p), limits);
+  const Plan plan = make_plan(features, sizes_of(p), limits_of(gpu, overrides));
   const Kernels& kernels = gpu.kernels({features, plan.tiling});
 
-  Call call(p, features, plan);
+  Queue call(p, features, plan);
   Scratch needed;
   call.lay_out(needed);
   if (needed.bytes) {

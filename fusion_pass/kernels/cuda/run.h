@@ -21,4 +21,7 @@ using Allocate = std::function<char*(Index bytes)>;
 void run(const Problem& problem, const Overrides& overrides, Stream stream,
          const Allocate& allocate);
 
+// It comes from the module that `run` uses for this problem.
+Function move_kernel(Problem problem, const Overrides& overrides, const ContextScope& context);
+
 }  // namespace fusion_pass::cuda

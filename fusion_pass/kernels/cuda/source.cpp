@@ -49,7 +49,7 @@ string hopper_products(const Variant& variant) {
 Source source_of(const Variant& variant) {
   const bool hopper = variant.tiling.path == kHopper;
   string main;
-  for (const char* name : {hopper ? "hopper" : "ampere", "survey", "convert"})
+  for (const char* name : {hopper ? "hopper" : "ampere", "survey", "convert", "move"})
     main += string("#include \"cuda/device/") + name + ".cuh\"\n";
   return {main, "#include \"cuda/variant.h\"\nnamespace fusion_pass::cuda {\n" +
                     definition(variant) + (hopper ? hopper_products(variant) : "") + "}\n"};

@@ -56,6 +56,6 @@ constexpr int round_up(int number, int step) { return (number + step - 1) / step
 constexpr int kRowPadding = 16;      // bytes, which spread mma.sync's rows over the banks
 constexpr int kPanel = 64;           // features in one of Hopper's swizzled 128-byte rows
 constexpr int kControlBytes = 1024;  // Hopper's barriers and items
-constexpr int kSurveyThreads = 128, kMergeThreads = 128, kConvertThreads = 256;
+constexpr int kSurveyThreads = 128, kMergeThreads = 128, kConvertThreads = 256, kMoveThreads = 256;
 
 }  // namespace fusion_pass::cuda

@@ -24,6 +24,7 @@ struct Value;
 enum ElementType : int {
   kAnyType = 0,
   kFloat = 1,
+  kInt8 = 3,
   kInt64 = 7,
   kBool = 9,
   kHalf = 10,
@@ -68,52 +69,52 @@ struct CustomOp {
 };
 
 template <int Slot, typename Signature>
-struct Call {};
+struct Entry {};
 
 // Each constant carries the call's name in OrtApi; tools/check_ort_abi.py reads this list.
 // clang-format off
-constexpr Call<0, Status*(int, const char*)> CreateStatus;
-constexpr Call<2, const char*(const Status*)> GetErrorMessage;
-constexpr Call<26, Status*(const char*, Domain**)> CreateCustomOpDomain;
-constexpr Call<27, Status*(Domain*, const CustomOp*)> CustomOpDomain_Add;
-constexpr Call<28, Status*(SessionOptions*, Domain*)> AddCustomOpDomain;
-constexpr Call<51, Status*(const Value*, void**)> GetTensorMutableData;
-constexpr Call<60, Status*(const ShapeInfo*, ElementType*)> GetTensorElementType;
-constexpr Call<61, Status*(const ShapeInfo*, std::size_t*)> GetDimensionsCount;
-constexpr Call<62, Status*(const ShapeInfo*, std::int64_t*, std::size_t)> GetDimensions;
-constexpr Call<65, Status*(const Value*, ShapeInfo**)> GetTensorTypeAndShape;
-constexpr Call<76, Status*(Allocator*, void*)> AllocatorFree;
-constexpr Call<78, Status*(Allocator**)> GetAllocatorWithDefaultOptions;
-constexpr Call<85, Status*(const KernelInfo*, const char*, float*)> KernelInfoGetAttribute_float;
-constexpr Call<87, Status*(const KernelInfo*, const char*, char*, std::size_t*)> KernelInfoGetAttribute_string;
-constexpr Call<88, Status*(const Context*, std::size_t*)> KernelContext_GetInputCount;
-constexpr Call<90, Status*(const Context*, std::size_t, const Value**)> KernelContext_GetInput;
-constexpr Call<91, Status*(Context*, std::size_t, const std::int64_t*, std::size_t, Value**)> KernelContext_GetOutput;
-constexpr Call<93, void(Status*)> ReleaseStatus;
-constexpr Call<96, void(Value*)> ReleaseValue;
-constexpr Call<99, void(ShapeInfo*)> ReleaseTensorTypeAndShapeInfo;
-constexpr Call<132, void(Allocator*)> ReleaseAllocator;
-constexpr Call<163, Status*(const KernelInfo*, const char*, std::int64_t*, std::size_t*)> KernelInfoGetAttributeArray_int64;
-constexpr Call<193, Status*(const Context*, void**)> KernelContext_GetGPUComputeStream;
-constexpr Call<194, Status*(const Value*, const MemoryInfo**)> GetTensorMemoryInfo;
-constexpr Call<236, Status*(const KernelInfo*, const char*, Allocator*, Value**)> KernelInfoGetAttribute_tensor;
-constexpr Call<253, Status*(const Context*, const MemoryInfo*, Allocator**)> KernelContext_GetAllocator;
-constexpr Call<265, Status*(const Context*, int, int, void**)> KernelContext_GetResource;
-constexpr Call<274, Status*(const Context*, void (*)(void*, std::size_t), std::size_t, std::size_t, void*)> KernelContext_ParallelFor;
-constexpr Call<277, Status*(const Context*, const MemoryInfo*, std::size_t, void**)> KernelContext_GetScratchBuffer;
+constexpr Entry<0, Status*(int, const char*)> CreateStatus;
+constexpr Entry<2, const char*(const Status*)> GetErrorMessage;
+constexpr Entry<26, Status*(const char*, Domain**)> CreateCustomOpDomain;
+constexpr Entry<27, Status*(Domain*, const CustomOp*)> CustomOpDomain_Add;
+constexpr Entry<28, Status*(SessionOptions*, Domain*)> AddCustomOpDomain;
+constexpr Entry<51, Status*(const Value*, void**)> GetTensorMutableData;
+constexpr Entry<60, Status*(const ShapeInfo*, ElementType*)> GetTensorElementType;
+constexpr Entry<61, Status*(const ShapeInfo*, std::size_t*)> GetDimensionsCount;
+constexpr Entry<62, Status*(const ShapeInfo*, std::int64_t*, std::size_t)> GetDimensions;
+constexpr Entry<65, Status*(const Value*, ShapeInfo**)> GetTensorTypeAndShape;
+constexpr Entry<76, Status*(Allocator*, void*)> AllocatorFree;
+constexpr Entry<78, Status*(Allocator**)> GetAllocatorWithDefaultOptions;
+constexpr Entry<85, Status*(const KernelInfo*, const char*, float*)> KernelInfoGetAttribute_float;
+constexpr Entry<87, Status*(const KernelInfo*, const char*, char*, std::size_t*)> KernelInfoGetAttribute_string;
+constexpr Entry<88, Status*(const Context*, std::size_t*)> KernelContext_GetInputCount;
+constexpr Entry<90, Status*(const Context*, std::size_t, const Value**)> KernelContext_GetInput;
+constexpr Entry<91, Status*(Context*, std::size_t, const std::int64_t*, std::size_t, Value**)> KernelContext_GetOutput;
+constexpr Entry<93, void(Status*)> ReleaseStatus;
+constexpr Entry<96, void(Value*)> ReleaseValue;
+constexpr Entry<99, void(ShapeInfo*)> ReleaseTensorTypeAndShapeInfo;
+constexpr Entry<132, void(Allocator*)> ReleaseAllocator;
+constexpr Entry<163, Status*(const KernelInfo*, const char*, std::int64_t*, std::size_t*)> KernelInfoGetAttributeArray_int64;
+constexpr Entry<193, Status*(const Context*, void**)> KernelContext_GetGPUComputeStream;
+constexpr Entry<194, Status*(const Value*, const MemoryInfo**)> GetTensorMemoryInfo;
+constexpr Entry<236, Status*(const KernelInfo*, const char*, Allocator*, Value**)> KernelInfoGetAttribute_tensor;
+constexpr Entry<253, Status*(const Context*, const MemoryInfo*, Allocator**)> KernelContext_GetAllocator;
+constexpr Entry<265, Status*(const Context*, int, int, void**)> KernelContext_GetResource;
+constexpr Entry<274, Status*(const Context*, void (*)(void*, std::size_t), std::size_t, std::size_t, void*)> KernelContext_ParallelFor;
+constexpr Entry<277, Status*(const Context*, const MemoryInfo*, std::size_t, void**)> KernelContext_GetScratchBuffer;
 // clang-format on
 
 // Laid over the runtime's own table, and never constructed.
 class Api {
  public:
   template <int Slot, typename Signature>
-  Signature* operator[](Call<Slot, Signature>) const {
+  Signature* operator[](Entry<Slot, Signature>) const {
     return reinterpret_cast<Signature*>(slots_[Slot]);
   }
 
   // Makes a call that returns a status, and throws its message if it failed.
   template <int Slot, typename Signature, typename... Arguments>
-  void check(Call<Slot, Signature> call, Arguments... arguments) const {
+  void check(Entry<Slot, Signature> call, Arguments... arguments) const {
     if (Status* status = (*this)[call](arguments...)) {
       const std::string message = (*this)[GetErrorMessage](status);
       (*this)[ReleaseStatus](status);

@@ -9,11 +9,18 @@ namespace fusion_pass::ort {
 namespace {
 
 // The operands that the back ends know. The schema may have more, which are then refused.
-const std::map<std::string_view, View Problem::*> kOwnInputs = {{"query", &Problem::query},
-                                                                {"key", &Problem::key},
-                                                                {"value", &Problem::value},
-                                                                {"scales", &Problem::scales},
-                                                                {"sinks", &Problem::sinks}};
+const std::map<std::string_view, View Problem::*> kOwnInputs = {
+    {"query", &Problem::query},   {"key", &Problem::key},     {"value", &Problem::value},
+    {"scales", &Problem::scales}, {"sinks", &Problem::sinks}, {"lengths", &Problem::lengths}};
+const std::map<std::string_view, View Step::*> kStepInputs = {{"past_key", &Step::past_key},
+                                                              {"past_value", &Step::past_value},
+                                                              {"key_scales", &Step::key_scales},
+                                                              {"value_scales", &Step::value_scales},
+                                                              {"extent", &Step::extent},
+                                                              {"starts", &Step::starts},
+                                                              {"cos", &Step::cos},
+                                                              {"sin", &Step::sin},
+                                                              {"positions", &Step::positions}};
 const std::map<std::string_view, View Term::*> kTermInputs = {{"bias", &Term::bias},
                                                               {"mask", &Term::mask},
                                                               {"slopes", &Term::slopes},
@@ -92,6 +99,9 @@ Layout read_layout(const std::string& text) {
   for (int i = 0; i < 4; ++i) layout.position[i] = static_cast<int>(order.find(natural[i]));
   layout.merged = settings.integer("merged_heads", 0, 0, INT32_MAX);
   if (layout.merged && order[2] != 'h') reject("a layout must put merged heads third");
+  layout.first_head = settings.integer("first_head", 0, 0, layout.merged);
+  layout.heads =
+      settings.integer("heads", 0, !!layout.first_head, layout.merged - layout.first_head);
   settings.finish();
   return layout;
 }
@@ -110,12 +120,16 @@ void read_term(const std::string& text, Term& term, bool& from_end) {
   settings.finish();
 }
 
-void read_settings(const std::string& text, Problem& constants) {
+void read_settings(const std::string& text, Problem& constants, Step& step) {
   Settings settings(text);
+  step.rotated = settings.integer("rotated", 0, 0, INT32_MAX);
+  step.interleaved = settings.flag("interleaved");
+  step.clears = settings.flag("clears");
   constants.scale = settings.number("scale", 1);
   constants.softcap = settings.number("softcap", 0);
   constants.nan_guard = settings.flag("nan_guard");
   settings.finish();
+  if (step.rotated % 2) reject("rotated must be even");
   if (!std::isfinite(constants.scale)) reject("scale must be finite");
   if (!std::isfinite(constants.softcap) || constants.softcap < 0)
     reject("softcap must be finite and not negative");
@@ -132,7 +146,8 @@ Precision read_precision(const std::string& name) {
 Input read_input(const std::string& name, int terms) {
   if (name == "-") return {name};
   for (const Spec& spec : kSchema) {
-    if (spec.owner == "op" && name == spec.name && kOwnInputs.count(name)) return {name, &spec};
+    if (name == spec.name && (kOwnInputs.count(name) || kStepInputs.count(name)))
+      return {name, &spec};
     for (int t = 0; t < terms && spec.owner == "term" && kTermInputs.count(spec.name); ++t)
       if (name == std::string(spec.name) + std::to_string(t)) return {name, &spec, t};
   }
@@ -141,7 +156,9 @@ Input read_input(const std::string& name, int terms) {
 
 }  // namespace
 
-View& Input::in(Problem& p) const {
+View& Input::in(Call& call) const {
+  Problem& p = call.problem;
+  if (kStepInputs.count(spec->name)) return call.step.*kStepInputs.at(spec->name);
   if (spec->owner == "op") return p.*kOwnInputs.at(spec->name);
   return p.terms[term].*kTermInputs.at(spec->name);
 }
@@ -154,16 +171,23 @@ Attributes read_attributes(const Api& api, const KernelInfo* info) {
                   reader.text("settings"), reader.text("terms")}
           : from_version_1(reader);
   Attributes attributes;
-  Problem& constants = attributes.constants;
+  Problem& constants = attributes.constants.problem;
+  Step& step = attributes.constants.step;
   constants.precision = read_precision(reader.text("softmax_precision"));
-  read_settings(texts.settings, constants);
+  read_settings(texts.settings, constants, step);
+  step.has_cache = texts.outputs == "output present_key present_value";
+  if (!step.has_cache && texts.outputs != "output")
+    reject_unknown("the list of outputs", texts.outputs);
 
   const auto layouts = split(texts.layouts, ' ');
-  if (layouts.size() != 4) reject("there must be 4 layouts");
+  if (layouts.size() != 4u + step.has_cache) reject("there must be 4 layouts, or 5 with a cache");
   attributes.query = read_layout(layouts[0]);
   attributes.key = read_layout(layouts[1]);
   attributes.value = read_layout(layouts[2]);
   attributes.output = read_layout(layouts[3]);
+  if (step.has_cache) attributes.cache = read_layout(layouts[4]);
+  if (attributes.output.heads || attributes.cache.heads)
+    reject("only Q, K and V may be a part of a tensor");
 
   for (const std::string& text : split(texts.terms, ' ')) {
     const int t = constants.term_count++;
@@ -174,7 +198,6 @@ Attributes read_attributes(const Api& api, const KernelInfo* info) {
     attributes.inputs.push_back(read_input(name, constants.term_count));
   if (attributes.inputs.empty() || attributes.inputs[0].name != "query")
     reject("the first input must be the query");
-  if (texts.outputs != "output") reject_unknown("the list of outputs", texts.outputs);
   return attributes;
 }
 

@@ -5,7 +5,7 @@
 
 #include "ort/api.h"
 #include "ort/schema.h"
-#include "problem.h"
+#include "step.h"
 
 namespace fusion_pass::ort {
 
@@ -13,6 +13,7 @@ namespace fusion_pass::ort {
 struct Layout {
   int position[4] = {0, 1, 2, 3};  // where batch, head, sequence and feature lie among its axes
   Index merged = 0;  // if not 0, the last two stored axes are one, and the first has this size
+  Index first_head = 0, heads = 0;  // if `heads` is not 0, only so many of those are meant
 };
 
 struct Input {
@@ -20,13 +21,13 @@ struct Input {
   const Spec* spec = nullptr;  // null for a placeholder
   int term = 0;
 
-  View& in(Problem& problem) const;  // its place in a call
+  View& in(Call& call) const;  // its place
 };
 
 struct Attributes {
   std::vector<Input> inputs;  // one for each of the node's, or more in version 1
-  Layout query, key, value, output;
-  Problem constants;  // the fields that no input affects
+  Layout query, key, value, output, cache;
+  Call constants;  // the fields that no input affects
   bool from_end[kMaxTerms] = {};
 };
 

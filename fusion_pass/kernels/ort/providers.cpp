@@ -1,5 +1,7 @@
 #include "ort/providers.h"
 
+#include <vector>
+
 namespace fusion_pass::ort {
 namespace {
 
@@ -10,8 +12,8 @@ class DeviceScratch {
   DeviceScratch(const DeviceScratch&) = delete;
 
   ~DeviceScratch() {
-    if (Status* status = data_ ? api_[AllocatorFree](allocator_, data_) : nullptr)
-      api_[ReleaseStatus](status);
+    for (void* data : pieces_)
+      if (Status* status = api_[AllocatorFree](allocator_, data)) api_[ReleaseStatus](status);
     if (allocator_) api_[ReleaseAllocator](allocator_);
   }
 
@@ -20,17 +22,18 @@ class DeviceScratch {
     const MemoryInfo* where = nullptr;
     api_.check(KernelContext_GetInput, context_, 0, &query);
     api_.check(GetTensorMemoryInfo, query, &where);
-    api_.check(KernelContext_GetAllocator, context_, where, &allocator_);
-    api_.check(KernelContext_GetScratchBuffer, context_, where, bytes, &data_);
-    if (!data_) throw std::runtime_error("the GPU is out of memory");
-    return static_cast<char*>(data_);
+    if (!allocator_) api_.check(KernelContext_GetAllocator, context_, where, &allocator_);
+    void* data = nullptr;
+    api_.check(KernelContext_GetScratchBuffer, context_, where, bytes ? bytes : 1, &data);
+    if (!data) throw std::runtime_error("the GPU is out of memory");
+    return static_cast<char*>(pieces_.emplace_back(data));
   }
 
  private:
   const Api& api_;
   Context* context_;
   Allocator* allocator_ = nullptr;
-  void* data_ = nullptr;
+  std::vector<void*> pieces_;
 };
 
 // The provider's option `use_tf32`. Some releases answer "no" with an error.
@@ -44,19 +47,19 @@ bool allows_tf32(const Api& api, const Context* context) {
 
 }  // namespace
 
-void Cpu::run(const Api& api, Context* context, const Problem& problem) const {
-  cpu::run(problem, device, [&](std::size_t count, cpu::Job job, void* data) {
+void Cpu::run(const Api& api, Context* context, const Call& call) const {
+  cpu::run(call, device, [&](std::size_t count, cpu::Job job, void* data) {
     api.check(KernelContext_ParallelFor, context, job, count, 0, data);
   });
 }
 
-void Cuda::run(const Api& api, Context* context, const Problem& problem) const {
+void Cuda::run(const Api& api, Context* context, const Call& call) const {
   void* stream = nullptr;
   api.check(KernelContext_GetGPUComputeStream, context, &stream);
   cuda::Overrides chosen = overrides;
-  chosen.tf32 &= problem.query.type == Type::f32 && allows_tf32(api, context);
+  chosen.tf32 &= call.problem.query.type == Type::f32 && allows_tf32(api, context);
   DeviceScratch scratch(api, context);
-  cuda::run(problem, chosen, static_cast<cuda::Stream>(stream),
+  cuda::run(call, chosen, static_cast<cuda::Stream>(stream),
             [&](Index bytes) { return scratch.allocate(bytes); });
 }
 

@@ -1,8 +1,8 @@
 // What each execution provider lends to its back end: threads, or a stream and memory.
 #pragma once
 
-#include "cpu/run.h"
-#include "cuda/run.h"
+#include "cpu/call.h"
+#include "cuda/call.h"
 #include "ort/api.h"
 
 namespace fusion_pass::ort {
@@ -11,14 +11,14 @@ struct Cpu {
   static constexpr const char* kName = "CPUExecutionProvider";
   cpu::Device device = cpu::query_device();
 
-  void run(const Api& api, Context* context, const Problem& problem) const;
+  void run(const Api& api, Context* context, const Call& call) const;
 };
 
 struct Cuda {
   static constexpr const char* kName = "CUDAExecutionProvider";
   cuda::Overrides overrides = cuda::read_overrides();
 
-  void run(const Api& api, Context* context, const Problem& problem) const;
+  void run(const Api& api, Context* context, const Call& call) const;
 };
 
 }  // namespace fusion_pass::ort

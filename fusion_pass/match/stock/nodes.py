@@ -15,12 +15,13 @@ from fusion_pass.match.layouts.axes import Axes, Piece, arrange
 from fusion_pass.match.scope import Scope
 from fusion_pass.match.site import Refusal, Site
 from fusion_pass.match.softmax_site import element_type
+from fusion_pass.match.stock.grouped import GROUPED, match_grouped
 from fusion_pass.match.stock.masks import StockMasks, contributed_terms, standard_terms
 from fusion_pass.op.attention import Attention, Layout, Operand
 
 _MULTI_HEAD, _PROJECTING = "com.microsoft.MultiHeadAttention", "com.microsoft.Attention"
-_UNREAD = ("com.microsoft.GroupQueryAttention", "com.microsoft.QAttention")
-STOCK_OPS = frozenset({"Attention", _MULTI_HEAD, _PROJECTING, *_UNREAD})
+_UNREAD = ("com.microsoft.QAttention",)
+STOCK_OPS = frozenset({"Attention", _MULTI_HEAD, _PROJECTING, GROUPED, *_UNREAD})
 _ROLES = ("bhid", "bhjd", "bhje")
 _CONTRIBUTED = {"mask_filter_value", "num_heads", "scale", "unidirectional"}
 _UNDERSTOOD = {  # a later release may add an attribute that changes the result
@@ -44,6 +45,8 @@ class _Operands:
 
 
 def match_stock(node: Node, scope: Scope) -> Site:
+    if node.op == GROUPED:
+        return match_grouped(node, scope)
     if node.op in _UNREAD:
         raise Refusal(f"it is a {node.op}, which also does work that the op does not")
     if unknown := sorted(node.attributes.keys() - _UNDERSTOOD[node.op]):

@@ -90,7 +90,7 @@ def test_a_gpu_newer_than_the_compiler_gets_ptx(cache):
 
 def in_new_process(**environment):
     script = (
-        "from tests.cuda.test_compile import *\n"
+        "from tests.kernels.cuda.test_compile import *\n"
         "print('cached' if compile_variant(*SMALL) is None else 'compiled')"
     )
     return subprocess.Popen(

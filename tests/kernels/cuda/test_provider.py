@@ -18,6 +18,7 @@ from fusion_pass.op import reference
 from fusion_pass.op.attention import Attention, Operand, Term
 from fusion_pass.verify.samples import Trial
 from models import exported, full_sized
+from models.generating import genai_decoder
 from tests.kernels.harness import CUDA_PATHS, error_bound, forced, has_cuda, op_model, run_poisoned
 from tests.support import accepted_feed, assert_close, nodes, plain_attention, qkv_feed, run
 
@@ -154,3 +155,11 @@ def test_the_commands_take_the_device(tmp_path, command, said):
     fusion_pass.fuse(model).save(paths[1])
     done = CliRunner().invoke(app, [command, *paths, "--device", "CUDA"])
     assert done.exit_code == 0 and said in done.output, done.output
+
+
+@pytest.mark.parametrize("trial", [Trial(1, 40, "none"), Trial(3, 120, "none")])
+def test_a_decoder_with_lengths_of_its_own_agrees(tmp_path, trial):
+    model, _ = genai_decoder()
+    feed = accepted_feed(model, trial)
+    got, _ = on_gpu(fusion_pass.fuse(model, verify=False).model, feed, tmp_path / "a.onnx")
+    assert_close(got, run(model, feed), 1e-4)

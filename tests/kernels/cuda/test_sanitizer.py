@@ -45,7 +45,7 @@ def test_the_kernels_make_no_stray_access_and_have_no_race(tool, threads, path):
     if not (has_cuda() and shutil.which("compute-sanitizer")):
         pytest.skip("needs onnxruntime-gpu, an NVIDIA GPU and compute-sanitizer")
     sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", "--print-limit", "8"]
-    script = [sys.executable, "-m", "tests.cuda.test_sanitizer", path, str(threads)]
+    script = [sys.executable, "-m", "tests.kernels.cuda.test_sanitizer", path, str(threads)]
     done = subprocess.run(
         sanitizer + script, cwd=Path(__file__).parents[3], capture_output=True, text=True
     )

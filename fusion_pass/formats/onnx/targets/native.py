@@ -20,14 +20,14 @@ from fusion_pass.graph.view import Node
 from fusion_pass.match.site import Masks, Site
 from fusion_pass.op import stored
 from fusion_pass.op.attention import Attention
-from fusion_pass.op.features import PLAIN, VERSION_1, features
+from fusion_pass.op.features import PLAIN, STEP, VERSION_1, features
 
 _BEFORE_OPSET_9 = PLAIN | {"scales", "terms", "add", "bias"}
 
 
 class Native:
     runs_our_kernel = True
-    accepts = VERSION_1
+    accepts = VERSION_1 | STEP
 
     def __init__(self, model: ir.Model) -> None:
         self._opset, self._is_newer = standard_opset(model), is_newer(model)
@@ -42,6 +42,8 @@ class Native:
                 f"opset {self._opset} lacks ops that the fused op's body needs; "
                 "export at opset 9 or later"
             )
+        if self._opset < 11 and site.attention.has_step:
+            return "the op's cache and rotation need opset 11 or later"
         return None
 
     def is_settled(self, anchor: Node) -> bool:
@@ -55,11 +57,16 @@ class Native:
         writer, build = editor.writer(site.anchor), editor.builder(site.anchor.handle)
         inputs = map(writer.write, site.attention.inputs.values())
         attributes: dict[str, Any] = stored.encode(site.attention)
-        output = build(OP_TYPE, *inputs, domain=DOMAIN, **attributes)
-        node = output.producer()
+        results = [site.result, *site.presents]
+        node = build(
+            OP_TYPE, *inputs, domain=DOMAIN, output_count=len(results), **attributes
+        ).producer()
         assert node is not None
         node.doc_string, self._calls[node] = site.anchor.name, site.attention
-        writer.bind(site.result, output)
+        for result, output in zip(results, node.outputs, strict=True):
+            writer.bind(result, output)
+        for present, output in zip(site.presents, node.outputs[1:], strict=True):
+            output.dtype = ir.DataType.from_numpy(present.dtype)  # the runtime does not infer it
         return Lowered(node)
 
     def define_ops(self, editor: Editor) -> None:

@@ -23,12 +23,25 @@ class Blank(NamedTuple):
     where: ir.Value
     zero: ir.Value
 
+    @property
+    def code(self) -> int:
+        """ONNX's number for the type."""
+        constant = ir.convenience.get_const_tensor(self.zero)
+        assert constant is not None
+        return int(constant.dtype)
 
-def write_blank(editor: Editor, site: Site, unspecified: Recipe) -> Blank:
-    """`unspecified` is like the site's result, with NaN where that is."""
-    writer, output = editor.writer(site.anchor), site.replacements[0][1]
-    where = writer.build("IsNaN", writer.write(output.using(site.result, unspecified)))
-    return Blank(where, writer.build.constant(0, output.dtype))
+
+def write_blanks(editor: Editor, site: Site, unspecified: Recipe | None) -> dict[str, Blank]:
+    """By the tensors' names. The target's `unspecified` is like the result, with NaN there."""
+    writer, replacements = editor.writer(site.anchor), dict(site.replacements)
+    places = {value: writer.write(where) for value, where in site.unspecified}
+    if unspecified:
+        marked = replacements[site.output].using(site.result, unspecified)
+        places[site.output] = writer.build("IsNaN", writer.write(marked))
+    return {
+        value.name: Blank(where, writer.build.constant(0, replacements[value].dtype))
+        for value, where in places.items()
+    }
 
 
 def blanked(proto: onnx.ModelProto, blanks: Mapping[str, Blank]) -> onnx.ModelProto:
@@ -38,8 +51,10 @@ def blanked(proto: onnx.ModelProto, blanks: Mapping[str, Blank]) -> onnx.ModelPr
     proto = copy(proto)
     for graph, _ in reversed(list(graphs(proto.graph))):
         for node in list(graph.node):
-            if node.output and (blank := blanks.get(name := node.output[0])):
-                node.output[0] = f"{PREFIX}whole/{name}"
-                inputs = [blank.where.name or "", blank.zero.name or "", node.output[0]]
-                graph.node.append(helper.make_node("Where", inputs, [name]))
+            for index, name in enumerate(node.output):
+                if blank := blanks.get(name):
+                    whole = node.output[index] = f"{PREFIX}whole/{name}"
+                    inputs = [blank.where.name or "", blank.zero.name or "", whole]
+                    graph.node.append(helper.make_node("Where", inputs, [name]))
+                    graph.value_info.add(name=whole).type.tensor_type.elem_type = blank.code
     return to_proto(to_ir(proto, "the model"), proto)  # which sorts it

@@ -15,6 +15,7 @@ from fusion_pass.formats.onnx.verify.subject import OnnxSubject
 from fusion_pass.graph.names import DOMAIN
 from fusion_pass.graph.view import Graph, Value
 from fusion_pass.match.site import Site
+from fusion_pass.op.step import unfolded
 from fusion_pass.verify.excerpt import Border, Borders, Excerpt, output_name
 
 
@@ -35,9 +36,13 @@ class OnnxExcerpts:
     def cut(self, site: Site, op: ir.Node, replacements: Sequence[ir.Value]) -> Excerpt:
         border, writer = self._borders.of(site), self._editor.writer(site.anchor)
         old, new = [value.handle for value, _ in site.replacements], list(replacements)
-        if blank := self._blanks.get(site.output.name):
-            old[0], new[0] = (writer.build("Where", *blank, x[0]) for x in (old, new))
-        new += [writer.write(x.tensor) for x in (site.attention.query, site.attention.key)]
+        for index, (replaced, _) in enumerate(site.replacements):
+            if blank := self._blanks.get(replaced.name):
+                old[index], new[index] = (
+                    writer.build("Where", *blank, x[index]) for x in (old, new)
+                )
+        plain, _ = unfolded(site.anchor.graph.facts, site.attention)
+        new += [writer.write(x.tensor) for x in (plain.query, plain.key)]
         inputs: dict[Value, None] = {}
         source = self._extract(old, border, inputs)
         shared = len(inputs)
@@ -46,6 +51,7 @@ class OnnxExcerpts:
             for value in inputs:
                 element = helper.np_dtype_to_tensor_dtype(value.dtype) if value.dtype else 0
                 proto.graph.input.append(helper.make_tensor_value_info(value.name, element, None))
+        fused.graph.value_info.extend(map(ir.serde.serialize_value, op.outputs[1:]))
         if function := self._model.functions.get(op.op_identifier()):
             fused.functions.append(ir.serde.serialize_function(function))
         self._complete(model := ir.from_proto(fused))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 
 import onnx
 
@@ -31,13 +32,17 @@ class OnnxSubject:
     def has_halves(self) -> bool:
         return variants.has_halves(self.proto)
 
-    def runner(self) -> Run:
+    def runner(self) -> Runner:
         cuda = {"use_tf32": 0} if self.on_cuda else None
         proto = variants.as_specified(self.proto)
         shares = self.optimize and not variants.has_converted_inputs(proto)
         return Runner(
             proto, optimize=self.optimize, share_buffers=shares, library=self.library, cuda=cuda
         )
+
+    def sharing_runner(self, presents: Mapping[str, str]) -> Run | None:
+        runner = self.runner()
+        return None if runner.has_bf16 else partial(runner.sharing, presents)
 
     def may_try(self, feed: Feed) -> bool:
         return True

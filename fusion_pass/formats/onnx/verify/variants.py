@@ -18,6 +18,7 @@ from fusion_pass.graph.view import Value
 from fusion_pass.verify.subject import NUDGE
 
 _SPECIFIED = "fusion_pass.specified"
+_NAMING_TYPES = ("to", "dtype", "element_type", "cache_type", "softmax_precision")
 _HALF_TYPES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 
 
@@ -32,8 +33,7 @@ def widened(proto: onnx.ModelProto) -> onnx.ModelProto:
             tensor.CopyFrom(numpy_helper.from_array(wide, tensor.name))
     for node in all_nodes(proto):
         for attribute in node.attribute:
-            names_type = attribute.name in ("to", "dtype", "element_type", "softmax_precision")
-            if names_type and attribute.i in _HALF_TYPES:
+            if attribute.name in _NAMING_TYPES and attribute.i in _HALF_TYPES:
                 attribute.i = TensorProto.FLOAT
     for graph, _ in graphs(proto.graph):
         for value in (*graph.input, *graph.output, *graph.value_info):
@@ -76,6 +76,7 @@ def nudged(proto: onnx.ModelProto, values: Iterable[Value]) -> onnx.ModelProto:
     types = {
         value.name: helper.np_dtype_to_tensor_dtype(value.dtype) for value in values if value.dtype
     }
+    opset = max(x.version for x in proto.opset_import if x.domain in ("", "ai.onnx"))
     proto.graph.input.append(helper.make_tensor_value_info(NUDGE, TensorProto.FLOAT, []))
     for graph, _ in reversed(list(graphs(proto.graph))):
         nodes: list[onnx.NodeProto] = []
@@ -86,9 +87,7 @@ def nudged(proto: onnx.ModelProto, values: Iterable[Value]) -> onnx.ModelProto:
                 node.output[0] = exact
                 nodes += [
                     helper.make_node("Cast", [exact], [wide], to=TensorProto.FLOAT),
-                    helper.make_node(
-                        "RandomUniformLike", [wide], [noise], low=-1.0, seed=float(len(nodes))
-                    ),
+                    *_noise(wide, noise, len(nodes), opset),
                     helper.make_node("Mul", [noise, NUDGE], [scaled]),
                     helper.make_node("Mul", [scaled, wide], [step]),
                     helper.make_node("Add", [wide, step], [moved]),
@@ -98,6 +97,25 @@ def nudged(proto: onnx.ModelProto, values: Iterable[Value]) -> onnx.ModelProto:
         graph.ClearField("node")
         graph.node.extend(rebuilt.node)
     return proto
+
+
+def _noise(like: str, result: str, seed: int, opset: int) -> list[onnx.NodeProto]:
+    """Nodes that give numbers within ±1, which change with the seed and from run to run."""
+    if opset < 22:
+        return [helper.make_node("RandomUniformLike", [like], [result], low=-1.0, seed=float(seed))]
+    # ONNX Runtime has no random op from opset 22 on, so each element's number is scrambled.
+    steps = f"""
+        zero = Constant<value_float = 0.0>()  one = Constant<value_float = 1.0>()
+        seed = Constant<value_float = {seed}.3>()  large = Constant<value_float = 43758.5>()
+        size = Size(like)  count = Cast<to = 1>(size)  numbers = Range(zero, count, one)
+        phase = Log(nudge)  rate = Add(seed, phase)  angles = Mul(numbers, rate)
+        sines = Sin(angles)  spread = Mul(sines, large)  flat = Mod<fmod = 1>(spread, one)
+        shape = Shape(like)  result = Reshape(flat, shape)"""
+    nodes = list(onnx.parser.parse_graph(f"noise () => () {{{steps}}}").node)
+    outer = {"like": like, "nudge": NUDGE, "result": result}
+    for names in (names for node in nodes for names in (node.input, node.output)):
+        names[:] = [outer.get(name, f"{result}/{name}") for name in names]
+    return nodes
 
 
 def as_specified(proto: onnx.ModelProto) -> onnx.ModelProto:

@@ -52,6 +52,9 @@ class OpenVinoSubject:
         config = exact_settings(device) | ({} if self.device else {"SNIPPETS_MODE": "DISABLE"})
         return Runner(self.model, self.inputs, self.outputs, device, config)
 
+    def sharing_runner(self, presents: Mapping[str, str]) -> None:
+        """No target of OpenVINO's has the op's cache."""
+
     def may_try(self, feed: Feed) -> bool:
         """The CPU plugin runs on past some shapes that do not fit, and in these ops it follows
         indices outside their tensor."""

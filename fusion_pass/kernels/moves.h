@@ -1,0 +1,41 @@
+// The moves that a call's step comes to, on any back end.
+#pragma once
+
+#include <algorithm>
+
+#include "step.h"
+
+namespace fusion_pass {
+
+// Writes the present key or value. Afterwards `matrix`, which held the new rows, is the whole
+// cache.
+inline Move into_cache(Call& call, View& matrix) {
+  const Step& s = call.step;
+  Move move =
+      &matrix == &call.problem.key
+          ? Move{matrix, s.past_key, s.present_key, s.key_scales, s.starts, s.key, 0}
+          : Move{matrix, s.past_value, s.present_value, s.value_scales, s.starts, s.value, 0};
+  move.rows = std::max(move.size.past_rows, call.problem.keys);
+  move.start = call.problem.keys - move.size.rows;
+  move.rotates = s.rotated && &matrix == &call.problem.key;
+  matrix = move.to;
+  return move;
+}
+
+// Copies a matrix into memory from `allocate`, in any type. Afterwards `matrix` is the copy.
+template <typename Allocate>
+Move into_scratch(View& matrix, Extent size, Type type, bool rotates, const Allocate& allocate) {
+  const Index row = size.columns * bytes_of(type), head = size.rows * row,
+              entry = size.heads * head;
+  const auto stride = [](Index count, Index bytes) { return count == 1 ? 0 : bytes; };
+  const View to{allocate(size.batch * entry), type,
+                stride(size.batch, entry),    stride(size.heads, head),
+                stride(size.rows, row),       bytes_of(type)};
+  size.past_rows = 0;
+  Move move{matrix, {}, to, {}, {}, size, size.rows};
+  move.rotates = rotates;
+  matrix = to;
+  return move;
+}
+
+}  // namespace fusion_pass

@@ -1,0 +1,15 @@
+// The part of binding that concerns the cache and the rotary tables.
+#pragma once
+
+#include "ort/operand.h"
+
+namespace fusion_pass::ort {
+
+// Checks the step's operands and fills in its sizes. Query, key and value then have the sizes
+// that the attention sees.
+void bind_step(Operands& operands, Step& step);
+
+void allocate_presents(const Api& api, Context* context, const Layout& layout, Operands& operands,
+                       Call& call);
+
+}  // namespace fusion_pass::ort

@@ -1,0 +1,1 @@
+"""Rewrites that concern more than one site."""
