@@ -37,8 +37,6 @@ def run(root: Path, options: pipeline.Options, progress: Progress) -> tuple[Outp
         raise OptionError(
             f"{root}: holds {len(models)} models, and inputs can be given only for one"
         )
-    if folder.genai and options.target in (None, "native"):
-        folder.genai.require_our_kernel()
     cached = [x for x in models if options.cache and _has_cache(root / x, options)] or models
     outputs, reports = {}, []
     for name in models:
@@ -47,12 +45,24 @@ def run(root: Path, options: pipeline.Options, progress: Progress) -> tuple[Outp
         reports.append(report)
         if report.fused:
             outputs[name] = output_for(model, root / name)
-    is_native = any(x.target == "native" and x.fused for x in reports)
-    if is_native and folder.genai:
-        notes.append(f"{genai.CONFIG} now loads {genai.LIBRARY}, which is built for this platform")
-    elif is_native:
+    native = [
+        name for name, x in zip(models, reports, strict=True) if x.target == "native" and x.fused
+    ]
+    homes = {_home(folder, name) for name in native}
+    for home in sorted(filter(None, homes)):
+        notes.append(
+            f"{home / genai.CONFIG} now loads {genai.LIBRARY}, which is built for this platform"
+        )
+    if None in homes:
         notes.append("to run on our kernel, the host's session must register our library")
-    return _FolderOutput(folder, outputs, is_native), _joined(root, reports, notes)
+    return _FolderOutput(folder, outputs, [*filter(None, homes)]), _joined(root, reports, notes)
+
+
+def _home(folder: Folder, model: Path) -> Path | None:
+    """The folder of the GenAI configuration that names a model."""
+    return next(
+        (x for x, own in folder.genai.items() if model in map(x.joinpath, own.models)), None
+    )
 
 
 def require_writable(root: Path, output: Path) -> None:
@@ -73,10 +83,14 @@ def _chosen(folder: Folder, options: pipeline.Options) -> tuple[list[Path], list
     wants_onnx = options.target in ONNX_TARGETS or options.cache
     models, notes = [], []
     for name in folder.models:
-        is_ir = is_openvino(folder.root / name)
+        is_ir, home = is_openvino(folder.root / name), _home(folder, name)
         if (options.target or options.cache) and is_ir == bool(wants_onnx):
             notes.append(f"{name} is left as it is, since the target writes the other format")
-        elif is_ir and (reason := _why_no_openvino()):
+        elif (
+            home
+            and options.target in (None, "native")
+            and (reason := folder.genai[home].obstacle())
+        ) or (is_ir and (reason := _why_no_openvino())):
             notes.append(f"{name} is left as it is: {reason}")
         else:
             models.append(name)
@@ -105,8 +119,9 @@ def _joined(root: Path, reports: list[Report], notes: list[str]) -> Report:
 
 
 class _FolderOutput:
-    def __init__(self, folder: Folder, fused: dict[Path, Output], is_native: bool) -> None:
-        self._folder, self._fused, self._is_native = folder, fused, is_native
+    def __init__(self, folder: Folder, fused: dict[Path, Output], homes: list[Path]) -> None:
+        """`homes` are the GenAI folders that need our library."""
+        self._folder, self._fused, self._homes = folder, fused, homes
 
     def model(self) -> NoReturn:
         raise OptionError(f"{self._folder.root}: is a folder, so its result can only be saved")
@@ -115,20 +130,23 @@ class _FolderOutput:
         folder, in_place = self._folder, _is_same(self._folder.root, path)
         kept = self._kept()
         with staging(path, None if in_place else FUSED_FOLDER) as new:
+            for name in folder.folders:
+                (new / name).mkdir(exist_ok=True)
             # In place, an empty stand-in keeps a file's name from being given to new weights.
             for name in kept:
-                (new / name).parent.mkdir(parents=True, exist_ok=True)
                 if in_place:
                     (new / name).touch()
                 else:
-                    shutil.copyfile(folder.root / name, new / name)
+                    shutil.copy(folder.root / name, new / name)
             for name, output in self._fused.items():
                 output.save(new / name)
             for name in kept if in_place else ():
                 (new / name).unlink()
-            if folder.genai and self._is_native:
-                shutil.copyfile(library_path(), new / genai.LIBRARY)
-                (new / genai.CONFIG).write_text(folder.genai.with_library(), "utf-8")
+            for home in self._homes:
+                for own in (genai.LIBRARY, genai.CONFIG):
+                    (new / home / own).unlink(missing_ok=True)  # the copy may be read-only
+                shutil.copyfile(library_path(), new / home / genai.LIBRARY)
+                (new / home / genai.CONFIG).write_text(folder.genai[home].with_library(), "utf-8")
             if not in_place:
                 manifest = {"fusion_pass": own_release(), "sha256": checksums(new)}
                 (new / FUSED_FOLDER.manifest).write_text(json.dumps(manifest, indent=2), "utf-8")

@@ -14,7 +14,7 @@ from fusion_pass.formats.sources import is_openvino
 from fusion_pass.formats.staging import Kind
 
 FUSED_FOLDER = Kind("a folder that fusion-pass wrote", "fusion_pass.json")
-_CONFIGS = (genai.CONFIG, "config.json", "modules.json")
+_CONFIGS = ("config.json", "modules.json")
 
 
 @dataclass(frozen=True)
@@ -24,39 +24,46 @@ class Folder:
     root: Path
     files: list[Path]
     models: list[Path]
-    genai: genai.Config | None
+    folders: list[Path]  # empty ones too
+    genai: dict[Path, genai.Config]  # by the folder that each is in
 
 
 def read_folder(root: Path) -> Folder:
     """Hidden folders, such as .git, and fused folders inside it are no part of it."""
     try:
-        files = _files(root)
-        configs = {x: _json(root / x) for x in _CONFIGS if Path(x) in files}
-        config = genai.Config(root, configs[genai.CONFIG]) if genai.CONFIG in configs else None
-        named = config.models if config else []
+        files, folders = _contents(root)
+        for name in set(files).intersection(map(Path, _CONFIGS)):
+            _json(root / name)  # which the host could not load either
+        homes = (name.parent for name in files if name.name == genai.CONFIG)
+        configs = {x: genai.Config(root / x, _json(root / x / genai.CONFIG)) for x in homes}
+        named = [home / name for home, config in configs.items() for name in config.models]
         models = [name for name in files if name in named or _is_model(root / name)]
     except OSError as error:
         raise ModelError(f"{error.filename or root}: cannot read it: {brief(error)}") from error
     if not models:
         raise ModelError(
-            f"{root}: holds no ONNX or OpenVINO model; `optimum-cli export onnx` makes one"
+            f"{root}: is a directory that holds no ONNX or OpenVINO model; "
+            "`optimum-cli export onnx` makes one"
         )
-    return Folder(root, files, models, config)
+    return Folder(root, files, models, folders, configs)
 
 
-def _files(root: Path) -> list[Path]:
+def _contents(root: Path) -> tuple[list[Path], list[Path]]:
+    """The files and the folders."""
+
     def fail(error: OSError) -> NoReturn:
         raise error
 
-    found = []
+    found, parents = [], []
     for parent, folders, names in os.walk(root, onerror=fail, followlinks=True):
+        parents.append(Path(parent).relative_to(root))
         shown = (x for x in folders if not x.startswith("."))
         folders[:] = [x for x in shown if not Path(parent, x, FUSED_FOLDER.manifest).exists()]
         for path in (Path(parent, name) for name in names if name != FUSED_FOLDER.manifest):
             if not path.is_file():
                 raise ModelError(f"{path}: is a broken link, or no ordinary file")
             found.append(path.relative_to(root))
-    return sorted(found)
+    return sorted(found), parents
 
 
 def _json(path: Path) -> Any:

@@ -8,7 +8,7 @@ from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
-from fusion_pass.errors import ModelError, OptionError
+from fusion_pass.errors import ModelError
 
 CONFIG = "genai_config.json"
 LIBRARY = "libfusion_pass.so"  # GenAI loads it only from the model's own folder
@@ -31,17 +31,16 @@ class Config:
             ):
                 raise ModelError(f'{self._path}: its "session_options" are malformed')
 
-    def require_our_kernel(self) -> None:
-        """Raises OptionError if its sessions could not run our op."""
+    def obstacle(self) -> str | None:
+        """Why its sessions could not run our op, if they could not."""
         for options in _session_options(self._data):
             if options.get("custom_ops_library") not in (None, "", LIBRARY):
-                raise OptionError(
-                    f"{self._path}: names a library already, and GenAI loads only one"
-                )
+                return f"{self._path}: names a library already, and GenAI loads only one"
             providers = (x for x in options.get("provider_options", []) if isinstance(x, dict))
             for name in (name for provider in providers for name in provider):
                 if name.lower() not in ("cpu", "cuda"):
-                    raise OptionError(f'{self._path}: its provider "{name}" has no kernel of ours')
+                    return f'{self._path}: its provider "{name}" has no kernel of ours'
+        return None
 
     def with_library(self) -> str:
         """The file's new text. A part with no options of its own takes the decoder's."""

@@ -73,7 +73,7 @@ def require_replaceable(folder: Path, kind: Kind, scratch: str | None = None) ->
         name = path.relative_to(folder).as_posix()
         if name.partition("/")[0] == scratch:
             continue
-        is_own = name in own or any(other.startswith(f"{name}/") for other in listed)
+        is_own = name in own or (bool(own) and path.is_dir() and not path.is_symlink())
         if is_own or (name in listed and path.is_file() and listed[name] == checksum(path)):
             continue
         what = "has been edited" if name in listed else f"is no part of {kind.noun}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial, reduce
 from itertools import product
@@ -11,7 +12,7 @@ import numpy as np
 from fusion_pass.graph.recipes import recipe
 from fusion_pass.graph.recipes.expressions import BATCH, HEAD, KEY, QUERY, Algebra
 from fusion_pass.graph.recipes.recipe import Recipe
-from fusion_pass.graph.shapes.facts import Facts
+from fusion_pass.graph.shapes.facts import Facts, vanishes_with
 from fusion_pass.graph.shapes.sizes import Shape, Size
 from fusion_pass.graph.view import FLOAT32
 from fusion_pass.op.attention import Action, Attention, Operand, Term
@@ -65,7 +66,16 @@ def _sizes(facts: Facts, op: Attention[Shape]) -> list[list[Size]]:
     tables = [op.cos, op.sin] if op.positions is None else [op.positions]
     for own, table, axis in product(sizes[:2], filter(None, tables), (BATCH, _ROW)):
         own[axis] = facts.stretched([own[axis], (1, 1, 1, *table)[-4:][axis]])
+    for own, past in zip(sizes[1:], (op.past_key, op.past_value), strict=True):
+        if past is not None and not vanishes_with(sizes[0][_ROW], own[_ROW]):
+            own[BATCH] = _joint_batch(facts, op.cache.logical(past, divide), own)
     return sizes
+
+
+def _joint_batch(facts: Facts, past: Sequence[Size], new: Sequence[Size]) -> Size:
+    """The new rows', or the past's if only that has rows."""
+    is_only_past = facts.minimum(past[_ROW], 1) * (1 - facts.minimum(new[_ROW], 1))
+    return new[BATCH] + is_only_past * (past[BATCH] - new[BATCH])
 
 
 def _counts(facts: Facts, extent: Shape | None, past: Size, new: Size) -> tuple[Size, Size]:
@@ -131,7 +141,7 @@ def _present(
         new = algebra("Min", algebra("Max", new, number(-128)), number(127))
         new = algebra.plain("Round", new, dtype=FLOAT32)
     new, past = recipe.cast(new, past.dtype), logical(algebra.facts, Operand(past, op.cache))
-    batch, heads, fresh, width = new.shape
+    batch, (_, heads, fresh, width) = _joint_batch(algebra.facts, past.shape, new.shape), new.shape
     count = past.shape[_ROW] + fresh
 
     def joined(parts: list[Recipe], rows: Size) -> Recipe:

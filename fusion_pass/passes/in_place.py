@@ -14,8 +14,11 @@ from fusion_pass.graph.recipes import recipe
 from fusion_pass.graph.recipes.expressions import TRUE
 from fusion_pass.graph.shapes.sizes import Size, sources
 from fusion_pass.graph.view import Graph, Node, Value
+from fusion_pass.match.layouts.axes import RESHAPES
 from fusion_pass.match.site import Site
 from fusion_pass.op.layouts import sizes_of
+
+_MOVES = RESHAPES | {"Cast", "Concat", "Gather", "Slice", "Split", "Transpose"}
 
 
 @dataclass(frozen=True)
@@ -52,13 +55,27 @@ def in_place(graph: Graph, sites: Sequence[Site]) -> tuple[list[Site], InPlace |
             if isinstance(graph.shape(past)[axis], int):
                 raise cannot(f'"{past.name}" has a fixed length')
             lengths |= {past: (axis, total - new), present: (axis, total)}
-    for node in graph.all_nodes():
-        grows = node.op == "Concat" and node.output.is_output and node[0] in graph.inputs
-        if grows and node.output not in lengths:
-            raise cannot(f"{node} grows a cache that no fused site holds")
+    for output in graph.outputs:
+        if output not in lengths and _grows_from_an_input(output):
+            raise cannot(f'"{output.name}" is a cache that no fused site holds')
     extent = recipe.expand(TRUE, [total])
     changed = {x.anchor: replace(x, attention=replace(x.attention, extent=extent)) for x in growing}
     return [changed.get(site.anchor, site) for site in sites], InPlace(mask, lengths)
+
+
+def _grows_from_an_input(output: Value) -> bool:
+    """Whether only moves, with a Concat among them, lie between it and an input."""
+    stack, seen = [(output, False)], set()
+    while stack:
+        value, is_joined = item = stack.pop()
+        if (node := value.producer) is None:
+            if is_joined and value.load is None:
+                return True
+        elif item not in seen and node.op in _MOVES:
+            seen.add(item)
+            joins = node.op == "Concat"
+            stack += [(x, is_joined or joins) for x in (node.operands if joins else [node[0]])]
+    return False
 
 
 def _new_tokens(site: Site) -> Size:

@@ -146,3 +146,13 @@ def test_those_variants_cover_whatever_the_lengths_make_the_library_plan(gpu):
 @pytest.mark.parametrize("name", exported.names()[::3])
 def test_a_real_export_needs_few_variants(name):
     assert 1 <= len(planned(exported.load(name), 90)) <= 16
+
+
+@pytest.mark.parametrize(
+    "name", ["modernbert.torchscript.eager.tf4", "mistral.dynamo.sdpa.past.tf5"]
+)
+def test_a_key_mask_whose_length_is_checked_is_not_taken_for_a_dense_one(name):
+    fused = fusion_pass.fuse(exported.load(name), verify=False).model
+    ops = [x for x in read_view(to_ir(fused, "")).all_nodes() if x.op == "fusion_pass.SDPA"]
+    masks = [call.terms[-1].mask for op in ops for call in _calls(op)]
+    assert {mask.shape[2] for mask in masks if mask is not None} == {1}

@@ -39,7 +39,7 @@ def test_fuse_writes_the_model_a_table_and_json(folder):
     )
     assert (
         report["sites"][0]["description"]
-        == "4 heads of 8, 2 KV heads, causal, window 4, key mask, sinks"
+        == "4 heads of 8, 2 KV heads, causal, window 4, key mask, sinks, rotary"
     )
 
 

@@ -90,6 +90,22 @@ def test_an_older_result_is_replaced_unless_it_has_been_changed(source):
     assert contents(out) == before
 
 
+def test_each_genai_folder_of_a_repository_gets_the_library_if_it_can_use_it(source, tmp_path):
+    for name in ("cpu", "dml"):
+        shutil.copytree(source, tmp_path / "top" / name)
+    options = {"provider_options": [{"dml": {}}]}
+    (tmp_path / "top/dml" / genai.CONFIG).write_text(decoder(session_options=options))
+    (tmp_path / "top/2_Normalize").mkdir()
+    (tmp_path / "top/cpu/notes.txt").chmod(0o700)
+    for _ in range(2):
+        done = command("fuse", tmp_path / "top", "-o", out := tmp_path / "out", "--no-verify")
+        assert done.exit_code == 0 and "dml/model.onnx is left as it is" in done.stdout
+    assert contents(out / "dml") == contents(tmp_path / "top/dml")
+    assert generate(out / "cpu", [[1, 2]]) == generate(source, [[1, 2]])
+    assert (out / "cpu" / genai.LIBRARY).exists() and (out / "2_Normalize").is_dir()
+    assert (out / "cpu/notes.txt").stat().st_mode & 0o777 == 0o700
+
+
 def test_a_folder_may_be_fused_in_place(source):
     want = generate(source, [[1, 2, 3]])
     assert command("fuse", source, "-o", source).exit_code == 0
@@ -104,10 +120,10 @@ def test_a_failure_leaves_everything_as_it_was(source, tmp_path, monkeypatch, fa
     assert command("fuse", source, "-o", tmp_path / "older", "--no-verify").exit_code == 0
     before, copy = contents(tmp_path), shutil.copyfile
 
-    def failing(origin, destination):
+    def failing(origin, destination, **options):
         if destination.name == genai.LIBRARY:
             raise failure
-        return copy(origin, destination)
+        return copy(origin, destination, **options)
 
     monkeypatch.setattr(shutil, "copyfile", failing)
     done = command("fuse", source, "-o", tmp_path / output, "--no-verify")

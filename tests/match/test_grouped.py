@@ -25,6 +25,7 @@ FORMS = {
     "smooth": {"smooth_softmax": 1},
     "sinks": {"more": {11: normal(4)}},
     "bias": {"more": {10: ("bias", [1, 4, "new", "keys"])}},
+    "bias by sequence": {"more": {10: ("bias", ["batch", 1, "new", "keys"])}},
     "positions": {"rotated": 16, "more": {9: ("positions", ["batch", "new"], np.int64)}},
     "both ways": {"causal": 0},
     "chunks": {"rotated": 16, "more": {16: ("counts", ["batch"], np.int32)}},

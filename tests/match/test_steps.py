@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from onnx import helper
 
 import fusion_pass
 from fusion_pass import OptionError
@@ -221,13 +222,47 @@ def test_a_cache_that_cannot_be_kept_in_place_is_an_error(options, message):
         fusion_pass.fuse(plain_attention(), **options)
 
 
-def test_a_cache_that_another_node_reads_cannot_be_kept_in_place():
+@pytest.mark.parametrize(
+    ("op", "inputs", "message"),
+    [
+        ("Neg", ["past.1.value"], 'is also read by the node "spy"'),
+        ("Concat", ["copy", "copy"], '"seen" is a cache that no fused site holds'),
+    ],
+)
+def test_a_cache_that_other_nodes_use_cannot_be_kept_in_place(op, inputs, message):
     model = exported.load("llama.torchscript.sdpa.past.tf4")
-    present = model.graph.output[1]
-    model.graph.node.add(op_type="Neg", name="spy", input=[present.name], output=["seen"])
+    axis = {"axis": 2} if op == "Concat" else {}
+    model.graph.node.append(helper.make_node("Identity", ["past.1.value"], ["copy"]))
+    model.graph.node.append(helper.make_node(op, inputs, ["seen"], "spy", **axis))
     model.graph.output.add(name="seen").type.tensor_type.elem_type = 1
-    with pytest.raises(OptionError, match='is also read by the node "spy"'):
+    with pytest.raises(OptionError, match=message):
         fusion_pass.fuse(model, cache="in-place")
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_a_cached_site_and_a_plain_one_share_a_model(dtype):
+    net, feed = Net(dtype=dtype), {}
+    (q, *new), pasts = projected(net, feed), inputs(net, feed, pk=[B, H, "p", D], pv=[B, H, "p", D])
+    k, v = (net.Concat(*pair, axis=2) for pair in zip(pasts, new, strict=True))
+    (memory,) = inputs(net, feed, memory=[B, H, 7, D])
+    model = net.model(net.attention(net.attention(q, k, v), memory, memory), k, v)
+    tolerance = 2e-5 if dtype == np.float32 else 2e-2
+    result = assert_fuses(model, feed, sites=2, tolerance=tolerance)
+    assert ["cache" in site.description for site in result.report.sites] == [True, False]
+    compiled = fusion_pass.compile_openvino(
+        result.model, "CPU", {"INFERENCE_PRECISION_HINT": "f32"}
+    )
+    assert_close(compiled(feed).to_tuple(), run(model, feed), tolerance)
+
+
+def test_two_sites_whose_queries_read_each_others_cache_are_fused():
+    net, feed = Net(), {}
+    q, *new = projected(net, feed)
+    pasts = [*inputs(net, feed, **{name: [B, H, "p", D] for name in "klvw"})]
+    k, other_k, v, other_v = (net.Concat(x, new[i // 2], axis=2) for i, x in enumerate(pasts))
+    first = net.attention(net.Add(q, net.ReduceMean(other_v)), k, v)
+    second = net.attention(net.Add(q, net.ReduceMean(v)), other_k, other_v)
+    assert_fuses(net.model(first, second), feed, sites=2)
 
 
 @pytest.mark.parametrize(

@@ -46,7 +46,7 @@ _FOR_THE_BODY = {
 def define(model: ir.Model, calls: Mapping[ir.Node, Attention[Recipe]], names: Names) -> None:
     """Gives the model the body for these nodes, and each node the inputs that the body declares.
 
-    A node gets placeholders for the inputs that only others use.
+    A node gets placeholders for the inputs and outputs that only others use.
     """
     opset = standard_opset(model)
     formal = list(dict.fromkeys(name for call in calls.values() for name in call.inputs))
@@ -57,6 +57,13 @@ def define(model: ir.Model, calls: Mapping[ir.Node, Attention[Recipe]], names: N
         meets_interface |= any(x.is_graph_input() or x.is_graph_output() for x in given.values())
         set_inputs(node, [given.get(name) or build.constant(0, _type(name)) for name in formal])
         query = call.query.tensor
+        if "past_key" in formal and not call.has_cache:  # without our library it must have them
+            node.resize_outputs(3)
+            for output in node.outputs[1:]:
+                output.name, output.dtype = (
+                    names.fresh("unused"),
+                    ir.DataType.from_numpy(query.dtype),
+                )
         attributes: dict[str, Any] = stored.encode(call) | {
             "inputs": " ".join(name if name in given else stored.UNUSED for name in formal),
             "scale": float(call.scale),

@@ -22,7 +22,8 @@ def count_from_the_mask(editor: Editor, plan: InPlace) -> None:
             raise cannot(f'"{value.name}" lies inside a subgraph')
         readers = [node for node in cache.consumers() if node.op_type != "Shape"]
         if len(readers) > cache.is_graph_input() or not all(map(is_ours, readers)):
-            raise cannot(f'"{value.name}" is also read by the node "{readers[-1].name}"')
+            other = min(readers, key=is_ours)
+            raise cannot(f'"{value.name}" is also read by the node "{other.name}"')
         for node in [node for node in cache.consumers() if node not in readers]:
             writer = writers.setdefault(node.graph, Writer(editor.builder(node)))
             build, rank = writer.build, len(value.shape or ())

@@ -90,6 +90,7 @@ def for_openvino(model: ir.Model, attribute: str) -> None:
     for node in filter(is_ours, model.graph.all_nodes()):
         attention = described(node)
         set_inputs(node, list(attention.inputs.values()))
+        node.resize_outputs(len(attention.outputs))
         node.attributes.clear()
         node.attributes.add(ir.AttrString(attribute, json.dumps(stored.encode(attention))))
     model.functions.clear()

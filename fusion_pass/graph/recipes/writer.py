@@ -87,8 +87,8 @@ class Writer(Generic[T]):
     def _reshape(self, x: T, before: Shape, after: Shape) -> T:
         if (added := _added_axes(before, after)) is not None:
             return self.build.with_axes("Unsqueeze", x, added)
-        # Before opset 14, Reshape takes a size of 0 for "as the input has there".
-        if self.build.opset < 14 and (dropped := _added_axes(after, before)):
+        # This needs no sizes, and before opset 14 a Reshape takes a 0 for "as in the input".
+        if dropped := _added_axes(after, before):
             return self.build.with_axes("Squeeze", x, dropped)
         if self._may_be_empty:  # without the Abs, ONNX Runtime would put a -1 back
             keep_zeros = {"allowzero": 1} if self.build.opset >= 14 else {}

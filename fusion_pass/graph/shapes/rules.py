@@ -108,6 +108,7 @@ def _on_sizes(facts: Facts, op: str, *sizes: Size) -> Size:
         quotient = facts.quotient(a, b, exact=False)
         return a - b * quotient if op == "Mod" else quotient
     results: dict[str, Callable[[], Size]] = {
+        "Abs": lambda: facts.maximum(a, -a),
         "Add": lambda: a + b,
         "Cast": lambda: a,
         "Mul": lambda: a * b,

@@ -42,7 +42,8 @@ void bind_cache(Operands& operands, const std::string& name, Extent& size) {
   Operand& fresh = operands.required(name);
   const Operand &past = operands.required("past_" + name), *extent = operands.find("extent");
   size.past_rows = past.size[kRow];
-  // As for a Concat, the other sizes of an empty past do not matter.
+  // As for a Concat, the other sizes of an empty part do not matter.
+  if (size.past_rows && !size.rows) size.batch = fresh.size[kBatch] = past.size[kBatch];
   for (const Axis axis : {kBatch, kHead, kColumn})
     if (size.past_rows) past.require(axis, fresh.size[axis], false);
   const Operand* scales = operands.find(name + "_scales");

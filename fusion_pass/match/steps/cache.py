@@ -7,10 +7,11 @@ from dataclasses import dataclass, replace
 from fusion_pass.graph.recipes import recipe
 from fusion_pass.graph.recipes.expressions import TRUE
 from fusion_pass.graph.recipes.recipe import Recipe
+from fusion_pass.graph.shapes.contraction import PRODUCTS
 from fusion_pass.graph.shapes.sizes import product
 from fusion_pass.graph.view import FLOAT32, HALVES, INT64, DType, Graph, Node, Value, normal_axis
 from fusion_pass.match.scope import Scope
-from fusion_pass.match.site import Site
+from fusion_pass.match.site import MAX_CHAIN, Site
 from fusion_pass.match.steps.operands import depends_on, farthest
 from fusion_pass.op.attention import Attention, Operand
 from fusion_pass.op.step import output_shapes
@@ -93,6 +94,8 @@ def _joint(scope: Scope, x: Operand[Recipe]) -> _Joint | None:
         return None
     if normal_axis(node.attributes.get("axis", -2), len(tensor.shape)) != axis:
         return None
+    if not _serves_one_site(whole):
+        return None
     old = _uncopied(graph, node[0])
     is_cache = old.load is None and (old.producer is None or whole.is_output)
     new = node[1] if node[1].dtype == tensor.dtype else _before_cast(node[1], tensor.dtype)
@@ -104,6 +107,19 @@ def _joint(scope: Scope, x: Operand[Recipe]) -> _Joint | None:
         return None
     past, fresh, joined = (recipe.existing(graph, v) for v in (old, new, _as_output(graph, whole)))
     return _Joint(past, fresh, joined, scatters, node.optional(2))
+
+
+def _serves_one_site(value: Value) -> bool:
+    """Any other reader would have to wait for this op, which might be waiting for it."""
+    for _ in range(MAX_CHAIN):
+        copies = ("Identity", "Cast")
+        readers = [x for x in value.readers if x.op not in copies or x.output.readers]
+        if len(readers) != 1:
+            return False
+        if readers[0].op in PRODUCTS or readers[0].op.endswith("Attention"):
+            return True
+        value = readers[0].output
+    return False
 
 
 def _as_output(graph: Graph, value: Value) -> Value:

@@ -16,7 +16,9 @@ from fusion_pass.match.scope import Scope
 from fusion_pass.match.site import Refusal, Site
 from fusion_pass.match.softmax_site import element_type
 from fusion_pass.match.steps.cache import per_sequence, presents_of
-from fusion_pass.op.attention import Action, Attention, Layout, Operand, Term
+from fusion_pass.op.attention import ABSORBING, Action, Attention, Layout, Operand, Term
+from fusion_pass.op.decomposition import number, with_terms
+from fusion_pass.op.layouts import stored, with_four_axes
 
 GROUPED = "com.microsoft.GroupQueryAttention"
 _PAST_KEY, _PAST_VALUE, _LAST, _TOTAL, _COS, _SIN, _POSITIONS, _BIAS, _SINKS = range(3, 12)
@@ -68,7 +70,12 @@ def match_grouped(node: Node, scope: Scope) -> Site:
     result = recipe.result(node, query.tensor.dtype, (batch, queries, heads * width))
     presents = presents_of(node, op)
     used = [(v, x) for v, x in zip(node.outputs[1:], presents, strict=False) if v.name]
-    unspecified = [(node.output, recipe.reshape(is_padding, (is_padding.shape[0], queries, 1)))]
+    if node.optional(_BIAS):  # a row that it hides whole is padding too, as on the left
+        mask = with_terms(algebra, number(0), op.map(with_four_axes).terms, queries, keys)
+        is_hidden = algebra("Less", recipe.row_maximum(mask), number(ABSORBING))
+        is_padding = algebra("Or", is_padding, is_hidden)
+    everywhere = recipe.expand(is_padding, (batch, heads, queries, width))
+    unspecified = [(node.output, stored(everywhere, op.output))]
     if counts:  # ONNX Runtime then leaves the padding out of the cache
         is_real = algebra("Less", recipe.positions(QUERY, presents[0].shape[2]), lengths)
         unspecified += [(present, algebra("Not", is_real)) for present, _ in used]

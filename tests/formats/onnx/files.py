@@ -77,7 +77,7 @@ LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 12\n"
 
 BAD_FILES = {
     "No such file": lambda path: None,
-    "Is a directory": lambda path: path.mkdir(),
+    "a directory": lambda path: path.mkdir(),
     "is empty": lambda path: path.write_bytes(b""),
     "is truncated, or": lambda path: path.write_bytes(with_weights().SerializeToString()[:999]),
     "is a Git LFS pointer, not": lambda path: path.write_bytes(LFS),
