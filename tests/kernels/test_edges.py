@@ -226,3 +226,17 @@ def test_results_do_not_depend_on_which_thread_gets_which_task(isa):
     )
     first, *others = (assert_matches_reference(case, isa, threads=16) for _ in range(5))
     assert all(np.array_equal(first, other) for other in others)
+
+
+@pytest.mark.parametrize("threads", [1, 2, 7])
+@pytest.mark.parametrize(("queries", "keys"), [(1, 37), (1, 1000), (3, 700)])
+def test_decoding_takes_heads_that_share_their_rows_together(isa, threads, queries, keys):
+    rng, layout = np.random.default_rng(keys), Layout("bshd")
+    q, k, v = (
+        Operand(rng.standard_normal((2, n, heads, 32), np.float32), layout)
+        for n, heads in ((queries, 6), (keys, 3), (keys, 3))
+    )
+    # Each head sees other keys, so that they skip different tiles.
+    mask = np.arange(keys) < rng.integers(0, keys, (2, 3, 1, 1)).repeat(2, axis=1)
+    terms = (Term(mask=mask, fill=-10000.0),)
+    assert_matches_reference(Attention(q, k, v, scale=0.2, terms=terms), isa, threads)

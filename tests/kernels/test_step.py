@@ -53,6 +53,7 @@ def assert_step_matches(attention, isa, threads, *, shared):
     )
 
 
+@pytest.mark.sampled(12)
 @pytest.mark.parametrize("first", range(0, 120, 20))
 def test_random_steps_match_the_reference_apart_and_in_place(isa, first):
     for seed in range(first, first + (4 if is_cuda(isa) else 20)):

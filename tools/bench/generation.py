@@ -18,6 +18,8 @@ import fusion_pass
 from tools import published
 from tools.bench.tables import milliseconds, print_table
 
+Forms = dict[str, tuple[str, Path]]  # each a host and a folder; the first is the original
+
 _NEW_TOKENS = 48
 _HEADINGS = ["Model", "Context", "Form", "Prompt", "Tokens a second", "Peak MB"]
 
@@ -27,13 +29,11 @@ def _python(host: str) -> str:
     return str(Path(command).with_name("python")) if command else sys.executable
 
 
-def _rows(
-    name: str, forms: dict[str, tuple[str, Path]], context: int, threads: int, rounds: int
-) -> list[list]:
-    """Each form is a host and a folder. They take turns, and the first is the original."""
+def _turns(forms: Forms, context: int, threads: int, rounds: int) -> list[list[dict]]:
+    """Each form's results, from new processes that take turns."""
     prompt = np.random.default_rng(0).integers(100, 20000, context).tolist()
     script, library = Path(__file__).with_name("generators.py"), fusion_pass.library_path()
-    results: dict[str, list[dict]] = {form: [] for form in forms}
+    results: list[list[dict]] = [[] for _ in forms]
     with ExitStack() as stack:
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         commands = (
@@ -42,12 +42,19 @@ def _rows(
         )
         workers = [stack.enter_context(subprocess.Popen(command, **pipes)) for command in commands]
         for request in [[prompt[:8], 2]] + [[prompt, _NEW_TOKENS]] * rounds:
-            for own, worker in zip(results.values(), workers, strict=True):
-                time.sleep(0.3)
+            for own, worker in zip(results, workers, strict=True):
+                time.sleep(0.1)
                 print(json.dumps(request), file=worker.stdin, flush=True)
                 own.append(json.loads(worker.stdout.readline()))
+    return [own[1:] for own in results]
+
+
+def _rows(name: str, forms: Forms, context: int, threads: int, rounds: int) -> list[list]:
+    """Two processes on one file can differ by several percent, so short runs get several."""
+    lives = [_turns(forms, context, threads, rounds) for _ in range(6 if context < 100 else 1)]
+    results = {form: [run for life in lives for run in life[i]] for i, form in enumerate(forms)}
     rows, first = [], None
-    for form, (_, *runs) in results.items():
+    for form, runs in results.items():
         seconds = statistics.median(run["prompt"] for run in runs)
         rate = 1 / statistics.median(step for run in runs for step in run["steps"])
         gains = (
@@ -72,8 +79,10 @@ def report(threads: int, rounds: int, only: list[str]) -> None:
         for precision in (x for x in ("int4", "fp32") if not only or x in only):
             source = published.genai(precision)
             forms = {"original": ("genai", source), "fused": ("genai", fused(source))}
-            for context, turns in ((64, 3 * rounds), (4096, rounds)):
-                rows += _rows(f"GenAI, {precision}", forms, context, threads, turns)
+            rows += _rows(f"GenAI, {precision}", forms, 64, threads, rounds)
+            if precision == "int4":
+                forms["fused, bf16"] = "genai", fused(source, softmax_precision="bf16")
+            rows += _rows(f"GenAI, {precision}", forms, 4096, threads, rounds)
         if not only or "optimum" in only:
             source = published.export("SmolLM2-135M-Instruct")
             forms = {"original": ("optimum", source), "fused": ("optimum", fused(source))}

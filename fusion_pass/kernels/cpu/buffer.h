@@ -11,17 +11,15 @@ class Buffer {
  public:
   char* reserve(Index bytes) {
     if (bytes > size_) {
-      data_.reset(new Line[static_cast<std::size_t>(bytes) / sizeof(Line) + 1]);
+      data_.reset(new char[static_cast<std::size_t>(bytes) + kLine]);  // an aligned `new` is slow
       size_ = bytes;
     }
-    return reinterpret_cast<char*>(data_.get());
+    return data_ ? data_.get() + -reinterpret_cast<std::uintptr_t>(data_.get()) % kLine : nullptr;
   }
 
  private:
-  struct alignas(64) Line {
-    char bytes[64];
-  };
-  std::unique_ptr<Line[]> data_;
+  static constexpr std::size_t kLine = 64;
+  std::unique_ptr<char[]> data_;
   Index size_ = 0;
 };
 

@@ -40,7 +40,7 @@ struct Task {
 class Worker {
  public:
   Worker(const Work& work, Carver& scratch)
-      : p_(work.problem), plan_(work.plan), shape_(p_, plan_.narrow) {
+      : p_(work.problem), plan_(work.plan), shape_(p_, plan_.narrow, plan_.together > 1) {
     const Index strips = plan_.strips_per_block, tile = plan_.key_tile;
     buffers_.tile_floats = round_up(tile + 1, kLanes) * kStripLanes;
     buffers_.scores = scratch.take<float>(buffers_.tile_floats);
@@ -104,7 +104,7 @@ class Worker {
   }
 
   void start_strips() {
-    const bool by_head = plan_.together > 1;
+    const bool by_head = shape_.by_head;
     strip_count_ = by_head ? plan_.together : ceil_div(task_.rows.size(), kStripLanes);
     for (Index s = 0; s < strip_count_; ++s) {
       Strip& strip = strips_[s];
@@ -112,7 +112,6 @@ class Worker {
       strip.queries = queries_ + s * shape_.rows() * shape_.depth;
       strip.running = reinterpret_cast<Running*>(states_ + s * shape_.state_bytes());
       const Index first = task_.rows.begin + (by_head ? 0 : s * kStripLanes);
-      strip.place = by_head ? s : kAlone;
       strip.start(shape_, task_.batch, task_.kv_head + (by_head ? s : 0),
                   task_.rows & Range{first, first + kStripLanes}, task_.split == 0);
     }
@@ -178,7 +177,7 @@ class Worker {
         prefetcher_.tile.add(value_rows(last ? next_ : task_, ahead.begin), ahead.size());
         prefetcher_.tile.spread(strip_count_ * size / kMicroRows);
       }
-      if (plan_.together == 1) {
+      if (!shape_.by_head) {
         visit(task_, {0, strip_count_}, tile_at(step), may_finish);
         continue;
       }
@@ -191,7 +190,7 @@ class Worker {
   void prefetch_for_strip(Index s, Range part, bool ends) {
     RowQueue& queue = prefetcher_.strip;
     queue.clear();
-    if (p_.group > 1 || plan_.together > 1) return;  // the rows would not be evenly spaced
+    if (p_.group > 1 || shape_.by_head) return;  // the rows would not be evenly spaced
     const auto add = [&](const View& view, Index columns, const Task& task, Index strip) {
       const Index first = task.rows.begin + strip * kStripLanes;
       if (first < task.rows.end)

@@ -28,30 +28,26 @@ struct Comb {
   }
 };
 
-constexpr Index kAlone = -1;
-
-// What is read after a tile: the tile at `then`, or the other heads' parts of the same rows.
+// What is read after a tile: the one at `then`, or first the other heads' parts of the same rows.
 struct Ahead {
   std::uintptr_t then;
-  Index place;  // of this head among those, or kAlone
+  bool other_heads;
 };
 
 // Memory is the limit here, and a core draws up to half as much again from several sequential
 // streams as from one. So a tile of adjoining rows is cut into runs, and each comb takes one key
-// from every run. Heads that share their rows each prefetch a part of the next tile's runs, in the
-// order of memory. Other rows that lie apart form no stream, and are taken in order.
+// from every run. Rows that lie apart are taken in order. If other heads read the rest of them,
+// each head prefetches its part of the next tile, so that together they fetch all of it.
 // Calls body(comb, first query row, constant count of rows).
 template <typename Body>
 INLINE void for_combs(Rows tile, Index count, Ahead ahead, int rows, Body body) {
   constexpr Index kLead = 4;
-  const Index own = tile.columns * bytes_of(tile.type);
-  const bool runs = tile.stride == own || ahead.place != kAlone;
-  // Odd runs do not share the cache's sets.
-  const Index combs = ceil_div(count, kCombKeys) | (tile.stride == own);
+  const bool runs = tile.stride == tile.columns * bytes_of(tile.type);
+  const Index combs = ceil_div(count, kCombKeys) | runs;  // odd runs do not share the cache's sets
   const Index step = runs ? combs : 1, spacing = runs ? 1 : kCombKeys,
               bytes = spacing * tile.stride;
   const auto lead = [&](Index c) -> std::uintptr_t {
-    if (ahead.place != kAlone) return (count - c) * bytes + (ahead.place * (combs - 1) + c) * own;
+    if (ahead.other_heads) return count * tile.stride;
     if (c + kLead < combs) return kLead * bytes;
     return ahead.then - tile.address(0) + (kLead - combs) * bytes;
   };

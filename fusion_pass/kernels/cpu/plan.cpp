@@ -34,12 +34,9 @@ Plan make_plan(const Sizes& sizes, const Limits& limits) {
   plan.key_tile = std::max(tile, 2 * grain) / grain * grain;
 
   // One head's part of each row is too short a run for the memory. So a block takes whole rows,
-  // and the tile in use and the next one share half of L2. An odd number of eights suits narrow.h.
+  // in tiles so short that the one in use and the next share half of L2.
   plan.together = plan.streams ? sizes.adjoining : 1;
-  if (plan.together > 1) {
-    const Index eights = limits.l2_bytes / 4 / (plan.together * feature_bytes) / 8;
-    plan.key_tile = std::min(plan.key_tile, 8 * (eights < 3 ? 2 : (eights - 1) | 1));
-  }
+  if (plan.together > 1) plan.key_tile = by_l2 / plan.together < 32 ? 16 : 32;
 
   const double work = static_cast<double>(sizes.kv_heads) * sizes.keys * features *
                       std::max(sizes.rows, limits.vector_lanes);
@@ -57,10 +54,12 @@ Plan make_plan(const Sizes& sizes, const Limits& limits) {
   if (plan.together > 1) plan.strips_per_block = plan.together;
 
   const Index all_blocks = sizes.kv_heads / plan.together * plan.blocks_per_head;
+  // With whole rows, nothing prefetches a task's first tile, so there are fewer tasks.
+  const Index tasks = threads * (plan.together > 1 ? 2 : kTasksPerThread);
   plan.key_splits = 1;
   if (threads > 1 && all_blocks < 2 * threads)
-    plan.key_splits = std::max<Index>(
-        1, std::min(ceil_div(threads * kTasksPerThread, all_blocks), sizes.keys / kKeysPerSplit));
+    plan.key_splits =
+        std::max<Index>(1, std::min(ceil_div(tasks, all_blocks), sizes.keys / kKeysPerSplit));
   plan.tasks = all_blocks * plan.key_splits;
   plan.workers = std::min(threads, plan.tasks);
   const bool cut = threads > 1 && plan.key_splits == 1 && plan.together == 1;

@@ -12,12 +12,14 @@ namespace {
 struct Shape {
   const Problem& problem;
   bool narrow;         // a KV head has too few rows for the wide products
+  bool by_head;        // a block's strips are KV heads that share their rows of K and V
   bool pairs;          // both products take bf16 operands
   Index depth, width;  // the head size and V's, in whole vectors
 
-  Shape(const Problem& p, bool is_narrow)
+  Shape(const Problem& p, bool is_narrow, bool is_by_head)
       : problem(p),
         narrow(is_narrow),
+        by_head(is_by_head),
         pairs(kHasPairs && !is_narrow && p.precision == Precision::bf16),
         depth(round_up(p.head_size, kLanes)),
         width(round_up(p.value_size, kLanes)) {}
@@ -41,7 +43,6 @@ struct Strip {
   StripRows rows;
   Index length;  // the keys that its batch entry has
   Range hull;    // the keys that probably matter; with bf16 pairs, it starts on an even key
-  Index place;   // among the KV heads of its block, or kAlone
   StripTerm* terms;
   float* queries;
   Running* running;  // the output follows it in memory
@@ -255,7 +256,8 @@ struct Strip {
   void multiply_keys(const Shape& shape, Rows keys, Index count, std::uintptr_t then, float* scores,
                      Prefetcher& prefetcher) const {
     if (narrow_)
-      return narrow_scores(keys, count, {then, place}, rows.count, shape.depth, queries, scores);
+      return narrow_scores(keys, count, {then, shape.by_head}, rows.count, shape.depth, queries,
+                           scores);
     const float* k = keys.floats(0);
     const Index stride = keys.float_stride(), size = shape.problem.head_size;
     if (kHasPairs && shape.pairs)
@@ -270,8 +272,8 @@ struct Strip {
     if (blank_) rescale = nullptr;
     blank_ = false;
     if (narrow_)
-      return narrow_output(values, count, {then, place}, rows.count, shape.width, weights, rescale,
-                           output());
+      return narrow_output(values, count, {then, shape.by_head}, rows.count, shape.width, weights,
+                           rescale, output());
     const float* v = values.floats(0);
     const Index stride = values.float_stride(), size = shape.problem.value_size;
     if (kHasPairs && shape.pairs)
