@@ -54,12 +54,14 @@ Plan make_plan(const Sizes& sizes, const Limits& limits) {
   if (plan.together > 1) plan.strips_per_block = plan.together;
 
   const Index all_blocks = sizes.kv_heads / plan.together * plan.blocks_per_head;
-  // With whole rows, nothing prefetches a task's first tile, so there are fewer tasks.
-  const Index tasks = threads * (plan.together > 1 ? 2 : kTasksPerThread);
   plan.key_splits = 1;
-  if (threads > 1 && all_blocks < 2 * threads)
-    plan.key_splits =
-        std::max<Index>(1, std::min(ceil_div(tasks, all_blocks), sizes.keys / kKeysPerSplit));
+  if (threads > 1 && all_blocks < 2 * threads) {
+    // Decoding's tasks are alike, and nothing prefetches their first keys. So they are few, and
+    // there are as many for each thread.
+    Index splits = ceil_div(threads * (plan.narrow ? 2 : kTasksPerThread), all_blocks);
+    while (plan.narrow && all_blocks * splits % threads) ++splits;
+    plan.key_splits = std::clamp<Index>(sizes.keys / kKeysPerSplit, 1, splits);
+  }
   plan.tasks = all_blocks * plan.key_splits;
   plan.workers = std::min(threads, plan.tasks);
   const bool cut = threads > 1 && plan.key_splits == 1 && plan.together == 1;
