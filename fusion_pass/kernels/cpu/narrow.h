@@ -41,15 +41,15 @@ struct Ahead {
 // Calls body(comb, first query row, constant count of rows).
 template <typename Body>
 INLINE void for_combs(Rows tile, Index count, Ahead ahead, int rows, Body body) {
-  constexpr Index kLead = 4;
+  const Index combs_ahead = tile.stride < 512 ? 8 : 4;
   const bool runs = tile.stride == tile.columns * bytes_of(tile.type);
   const Index combs = ceil_div(count, kCombKeys) | runs;  // odd runs do not share the cache's sets
   const Index step = runs ? combs : 1, spacing = runs ? 1 : kCombKeys,
               bytes = spacing * tile.stride;
   const auto lead = [&](Index c) -> std::uintptr_t {
     if (ahead.other_heads) return count * tile.stride;
-    if (c + kLead < combs) return kLead * bytes;
-    return ahead.then - tile.address(0) + (kLead - combs) * bytes;
+    if (c + combs_ahead < combs) return combs_ahead * bytes;
+    return ahead.then - tile.address(0) + (combs_ahead - combs) * bytes;
   };
   with_element_type(tile.type, [&](auto type) {
     for (Index c = 0; c < combs; ++c) {

@@ -122,8 +122,8 @@ struct Strip {
       for (int t = 0; t < p.term_count; ++t)
         terms[t].apply(effects[t], range, buffers.scores, buffers.staging, buffers.tile_floats);
       float rescale[kStripLanes];
-      const Range kept =
-          weigh<vectors>(p.precision, shape.pairs, buffers.scores, count, *running, rescale);
+      const Range kept = weigh<vectors>(p.precision, shape.pairs, buffers.scores, count, *running,
+                                        rescale, narrow_ && rows.count <= 4);
       if (kept.empty()) return;
       const Index first = shape.pairs ? kept.begin / 2 : kept.begin;
       multiply_values<vectors>(shape, values.from(first), kept.size(), keys.address(count),
