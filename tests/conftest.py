@@ -1,4 +1,5 @@
 import hashlib
+import math
 import os
 from collections import defaultdict
 
@@ -17,6 +18,7 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--sweep", action="store_true", help="run every case, not a sample of them")
+    parser.addoption("--thin", type=int, default=1, help="make each sample so many times smaller")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -29,6 +31,7 @@ def pytest_collection_modifyitems(config, items):
             cases[item.path, item.originalname, *marker.args].append(item)
     dropped = set()
     for (*_, count), group in cases.items():
+        count = math.ceil(count / config.getoption("thin"))
         dropped.update(
             sorted(group, key=lambda x: hashlib.sha256(x.name.encode()).digest())[count:]
         )

@@ -10,13 +10,10 @@ import numpy as np
 from fusion_pass.graph.shapes.facts import Facts
 from fusion_pass.graph.shapes.sizes import Size, Symbol, evaluate, symbol_of, symbols_in
 from fusion_pass.graph.view import BOOL, Array, Graph, Unknown, Value, is_float
-from fusion_pass.match.layouts.axes import RESHAPES
 from fusion_pass.match.site import Site
 from fusion_pass.verify import counts
+from fusion_pass.verify.uses import copies_of, looks_like_mask, table_size
 
-_PASSING = RESHAPES | {"Cast", "Concat", "Expand", "Slice", "Tile", "Transpose"}
-_TESTS = frozenset({"Equal", "Greater", "Less", "Sub"})
-_GATHERS = {"Gather": "axis", "com.microsoft.GatherBlockQuantized": "gather_axis"}
 _LONGEST = 4096  # the search for a length that the model accepts stops here
 
 Group = list[tuple[Value, int]]  # axes of the inputs that are given one size
@@ -58,15 +55,15 @@ class Sampler:
         self._keys = {n for site in sites for n in _key_counts(site) if n != 1}
         biases = (term.bias for site in sites for term in site.attention.terms)
         self._biases = {value for bias in biases if bias for value in bias.values()}
-        self._tables = {value: _table_size(value) for value in self.inputs}
-        self._masks = {v for v in self.inputs if not self._tables[v] and _looks_like_mask(v)}
+        self._tables = {value: table_size(value) for value in self.inputs}
+        self._masks = {v for v in self.inputs if not self._tables[v] and looks_like_mask(v)}
         # GroupQueryAttention may read outside its tensors if their lengths do not fit together,
         # and a cache in place takes the mask's length for the tokens' number.
         self._is_strict = any(node.op == counts.GROUPED for node in graph.all_nodes()) or any(
             site.attention.extent and not site.attention.starts for site in sites
         )
         pasts = {past for node in graph.all_nodes() for past in counts.pasts_of(node)}
-        self._past_axes = {(x, 2) for x in self.inputs if pasts.intersection(_copies(x))}
+        self._past_axes = {(x, 2) for x in self.inputs if pasts.intersection(copies_of(x))}
         for site in sites:
             axis = site.attention.cache.order.index("s")
             self._past_axes -= {(past, 2) for past in site.caches}
@@ -181,7 +178,7 @@ class Sampler:
         shape, trial = sample.shape(value), sample.trial
         assert value.dtype is not None
         if value.dtype.kind == "i" and len(shape) <= 2:
-            numbers = counts.counted(_copies(value), sample.shape, sample.before)
+            numbers = counts.counted(copies_of(value), sample.shape, sample.before)
             if numbers is not None:
                 return numbers
         if value.dtype == np.int8 and len(shape) > 2:  # such as a quantised cache
@@ -234,32 +231,3 @@ def _padding(shape: tuple[int, ...], side: str) -> Array:
     real = np.arange(shape[-1]) < lengths.reshape(-1, *[1] * (len(shape) - 1))
     real = real[..., ::-1] if side == "left" else real | (side == "none")
     return np.broadcast_to(real, shape)
-
-
-def _copies(value: Value) -> list[Value]:
-    """The value, and the nearest tensors that hold the same numbers."""
-    found = [value]
-    for current in found:
-        if len(found) < 64:
-            found += [n.output for n in current.readers if n.op in _PASSING and n[0] is current]
-    return found
-
-
-def _table_size(value: Value) -> int | None:
-    """The number of rows, if the value picks rows from a table, as token ids do."""
-    sizes = [
-        node[0].shape[node.attributes.get(_GATHERS[node.op], 0)]
-        for copy in _copies(value)
-        for node in copy.readers
-        if node.op in _GATHERS and node.optional(1) is copy and node[0].shape
-    ]
-    return min((size for size in sizes if isinstance(size, int)), default=None)
-
-
-def _looks_like_mask(value: Value) -> bool:
-    if len(value.shape or ()) < 2:
-        return False
-    if not is_float(value.dtype):
-        return value.dtype != np.int8 or len(value.shape or ()) == 2
-    readers = [node for copy in _copies(value) for node in copy.readers if node.op not in _PASSING]
-    return all(n.op in _TESTS and any(v.number is not None for v in n.operands) for n in readers)

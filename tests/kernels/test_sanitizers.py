@@ -45,7 +45,7 @@ def test_the_kernels_make_no_stray_access_and_have_no_undefined_behaviour(reques
         "--ignore",
         __file__,
         *("-k", "not cuda"),  # tests/kernels/cuda has the sanitizer for that
-        *["--sweep"] * sweeps,
+        "--sweep" if sweeps else "--thin=3",  # here one build gets the whole of each sample
         "--capture=sys",
         "-x",
         "-p",

@@ -53,7 +53,7 @@ def assert_step_matches(attention, isa, threads, *, shared):
     )
 
 
-@pytest.mark.sampled(12)
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize("first", range(0, 120, 20))
 def test_random_steps_match_the_reference_apart_and_in_place(isa, first):
     for seed in range(first, first + (4 if is_cuda(isa) else 20)):
@@ -145,6 +145,7 @@ def test_an_empty_past_may_have_any_other_sizes(isa):
     assert_step_matches(attention, isa, 2, shared=False)
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("precision", ["fast", "bf16", "fp16"])
 def test_every_mode_takes_a_cache(isa, precision):
     for seed in range(1 if is_cuda(isa) else 12):

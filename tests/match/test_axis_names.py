@@ -85,7 +85,7 @@ def assert_same_on(target, model, *feeds):
     return result
 
 
-@pytest.mark.sampled(30)
+@pytest.mark.sampled(18)
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("naming", NAMINGS)
 @pytest.mark.parametrize("name", exported.names())

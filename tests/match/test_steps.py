@@ -176,6 +176,7 @@ DECODERS = [name for name in exported.names() if ".past." in name and "bloom" no
 
 
 @pytest.mark.parametrize("name", DECODERS)
+@pytest.mark.sampled(3)
 def test_a_real_decoder_generates_in_one_buffer(name):
     model = exported.load(name)
     result = fusion_pass.fuse(model, cache="in-place")

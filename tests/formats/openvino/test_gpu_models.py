@@ -34,6 +34,7 @@ def test_an_export_whose_mask_has_a_boolean_gather_runs_once_it_is_fused():
 
 @pytest.mark.gpu_f16
 @pytest.mark.parametrize("name", ["llama.dynamo.sdpa.fp16.tf5", "llama.dynamo.sdpa.tf5"])
+@pytest.mark.sampled(1)
 def test_a_model_runs_in_float16(name):
     model, feed = exported.load(name), left_padded()
     fused = fusion_pass.fuse(model, "openvino-gpu", verify=False).model

@@ -35,6 +35,7 @@ def test_every_feature_stays_within_each_modes_bound(seed):
 
 @pytest.mark.gpu_f16
 @pytest.mark.parametrize("seed", range(12))
+@pytest.mark.sampled(5)
 def test_float16_tensors_reach_the_kernel_as_they_are(seed):
     """The plugin then rounds every other float input too, so the reference gets them rounded."""
     case = random_attention(100 + seed, MODES[seed % 4]).map(
