@@ -20,7 +20,7 @@ class Result:
     """A fused model and the report on it."""
 
     def __init__(self, model: Any, report: Report, source: ModelSource) -> None:
-        self.report, self._is_folder = report, bool(report.models)
+        self.report, self._is_folder = report, isinstance(model, folders.FolderOutput)
         self._output = model if self._is_folder else output_for(model, source)
 
     @property

@@ -55,7 +55,7 @@ def run(root: Path, options: pipeline.Options, progress: Progress) -> tuple[Outp
         )
     if None in homes:
         notes.append("to run on our kernel, the host's session must register our library")
-    return _FolderOutput(folder, outputs, [*filter(None, homes)]), _joined(root, reports, notes)
+    return FolderOutput(folder, outputs, [*filter(None, homes)]), _joined(root, reports, notes)
 
 
 def _home(folder: Folder, model: Path) -> Path | None:
@@ -118,7 +118,7 @@ def _joined(root: Path, reports: list[Report], notes: list[str]) -> Report:
     return Report(str(root), reports[0].target, sites, verification, notes, reports)
 
 
-class _FolderOutput:
+class FolderOutput:
     def __init__(self, folder: Folder, fused: dict[Path, Output], homes: list[Path]) -> None:
         """`homes` are the GenAI folders that need our library."""
         self._folder, self._fused, self._homes = folder, fused, homes

@@ -168,3 +168,9 @@ def is_linear(model, feed, length):
     """Whether no tensor that the model computes has two axes of this length."""
     probe = exposing(model, (name for node in model.graph.node for name in node.output if name))
     return all(tensor.shape.count(length) < 2 for tensor in run(probe, feed))
+
+
+def optimised_ops(model, folder):
+    """What ONNX Runtime runs, once it has made its own fusions."""
+    session(model, optimize=True, optimized_model_filepath=str(folder / "optimised.onnx"))
+    return op_counts(onnx.load(folder / "optimised.onnx"))

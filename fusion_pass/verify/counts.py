@@ -6,9 +6,10 @@ from collections.abc import Callable
 
 import numpy as np
 
+from fusion_pass.graph.kinds import GROUPED
 from fusion_pass.graph.view import Array, Node, Value
 
-GROUPED, SCATTER = "com.microsoft.GroupQueryAttention", "TensorScatter"
+SCATTER = "TensorScatter"
 _COUNTS = {
     (GROUPED, 5): "last",
     (GROUPED, 6): "total",

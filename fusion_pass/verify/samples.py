@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from fusion_pass.graph.kinds import GROUPED
 from fusion_pass.graph.shapes.facts import Facts
 from fusion_pass.graph.shapes.sizes import Size, Symbol, evaluate, symbol_of, symbols_in
 from fusion_pass.graph.view import BOOL, Array, Graph, Unknown, Value, is_float
@@ -59,7 +60,7 @@ class Sampler:
         self._masks = {v for v in self.inputs if not self._tables[v] and looks_like_mask(v)}
         # GroupQueryAttention may read outside its tensors if their lengths do not fit together,
         # and a cache in place takes the mask's length for the tokens' number.
-        self._is_strict = any(node.op == counts.GROUPED for node in graph.all_nodes()) or any(
+        self._is_strict = any(node.op == GROUPED for node in graph.all_nodes()) or any(
             site.attention.extent and not site.attention.starts for site in sites
         )
         pasts = {past for node in graph.all_nodes() for past in counts.pasts_of(node)}

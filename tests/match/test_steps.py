@@ -20,6 +20,8 @@ from tests.support import (
     normal,
     op_counts,
     plain_attention,
+    qkv,
+    qkv_feed,
     require_opset,
     run,
 )
@@ -287,3 +289,15 @@ def test_the_step_stretches_and_joins_whatever_the_source_does(shapes):
     for library in (True, False):
         got = run(result.model, feed, library=library, optimize=True)
         assert_close(got, run(model, feed, reuse=False))
+
+
+def test_heads_that_are_repeated_to_another_caches_length_are_still_grouped():
+    net = Net()
+    q, k, v = qkv(net, kv_heads=2)
+    other = net.input("other", ["batch", 2, "keys", D])
+    batch, length = net.size(q, 0), net.Add(net.size(other, 2), 1)
+    wide = net.Expand(net.unsqueeze(k, 2), net.shape(batch, 2, 2, length, D))
+    keys = net.Reshape(wide, net.shape(batch, H, length, D))
+    model = net.model(net.attention(q, keys, net.repeat_heads(v, 2, 2)))
+    feed = qkv_feed(kv_heads=2, keys=7) | {"other": normal(B, 2, 6, D)}
+    assert "2 KV heads" in description(assert_fuses(model, feed))

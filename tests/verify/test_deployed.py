@@ -10,7 +10,7 @@ from tests.support import command, normal, plain_attention
 
 
 def test_stale_sizes_that_only_the_optimiser_reads_are_a_mismatch(monkeypatch):
-    monkeypatch.setattr("fusion_pass.formats.onnx.draft.restate_shapes", lambda _: None)
+    monkeypatch.setattr("fusion_pass.formats.onnx.draft.restate_shapes", lambda *_: None)
     net = Net()
     x = net.input("x", ["batch", "length", 32])
     model = with_stale_value_info(net.model(self_attention(net, x, x)), {"x": normal(1, 8, 32)})

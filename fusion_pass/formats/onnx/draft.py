@@ -16,7 +16,7 @@ from fusion_pass.formats.onnx.load import load
 from fusion_pass.formats.onnx.machine import faster_modes, notes_on_this_machine
 from fusion_pass.formats.onnx.op import precisions, with_precisions
 from fusion_pass.formats.onnx.sessions import installed_release, onnxruntime, register
-from fusion_pass.formats.onnx.shapes import restate_shapes
+from fusion_pass.formats.onnx.shapes import restate_shapes, unnamed_tensors
 from fusion_pass.formats.onnx.targets.contributed import Contributed
 from fusion_pass.formats.onnx.targets.native import Native
 from fusion_pass.formats.onnx.targets.standard import Standard
@@ -128,7 +128,7 @@ class OnnxDraft:
             count_from_the_mask(editor, self._in_place)
             editor.finish(keep)
         self._target.complete(self._model)
-        restate_shapes(self._model)
+        restate_shapes(self._model, unnamed_tensors(self._proto))
         self._proto = to_proto(self._model, self._proto)
 
     def _library(self) -> tuple[bool, list[str]]:

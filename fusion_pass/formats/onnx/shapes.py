@@ -7,23 +7,57 @@ or with one name for two lengths, only until its nodes change.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from itertools import count
+from math import prod
 
+import onnx
 import onnx_ir as ir
 
 from fusion_pass.formats.onnx.builder import Builder
 from fusion_pass.formats.onnx.editor import fresh_names
 from fusion_pass.formats.onnx.view import read_shapes, standard_opset
 from fusion_pass.graph.shapes.sizes import Size
-from fusion_pass.graph.view import Graph, Value
+from fusion_pass.graph.view import SMALL, Graph, Value
 
 
-def restate_shapes(model: ir.Model) -> None:
+def unnamed_tensors(proto: onnx.ModelProto) -> set[str]:
+    """Those with an axis whose size the runtime can neither fix nor name in this model."""
+    source = proto.graph
+    light = onnx.ModelProto(ir_version=proto.ir_version, opset_import=proto.opset_import)
+    light.graph.MergeFrom(
+        onnx.GraphProto(
+            node=source.node, input=source.input, output=source.output, value_info=source.value_info
+        )
+    )
+    for weight in source.initializer:
+        if prod(weight.dims) <= SMALL and weight.data_location == weight.DEFAULT:
+            light.graph.initializer.append(weight)
+        else:
+            stated = onnx.helper.make_tensor_value_info(weight.name, weight.data_type, weight.dims)
+            light.graph.value_info.append(stated)
+    try:
+        inferred = onnx.shape_inference.infer_shapes(light).graph.value_info
+    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
+        return set()
+    shapes = {x.name: x.type.tensor_type.shape.dim for x in inferred}
+    named = {
+        name
+        for name, sizes in shapes.items()
+        if sizes and all(n.dim_value or n.dim_param.partition("unk__")[0] for n in sizes)
+    }
+    return {name for node in source.node for name in node.output} - named
+
+
+def restate_shapes(model: ir.Model, unnamed: Collection[str] = ()) -> None:
     """Afterwards two axes have one name only if they are equal in every run.
 
     The model's inputs and outputs keep what they state. The runtime prefers our names to the ones
     that it would derive from those, and it needs them: it infers no shape through a custom op.
+
+    `unnamed` is from the source. Where the runtime could not tell there that the two sides of a
+    residual sum have one shape, it is not told now. It would make the sum and the next norm one
+    SkipLayerNormalization, which on the CPU takes half as long again as the two.
     """
     view = read_shapes(model)
     interface = (*view.inputs, *view.outputs)
@@ -46,7 +80,19 @@ def restate_shapes(model: ir.Model) -> None:
             if value.dtype is not None and value.name:
                 value.handle.type = ir.TensorType(ir.DataType.from_numpy(value.dtype))
             known = value.dtype is not None and value.shape is not None
-            value.handle.shape = ir.Shape(map(stated, graph.shape(value))) if known else None
+            sizes = list(map(stated, graph.shape(value))) if known else None
+            if sizes and value.name in unnamed and _joins_the_residual(graph, value):
+                sizes = [size if isinstance(size, int) else next(unused) for size in sizes]
+            value.handle.shape = None if sizes is None else ir.Shape(sizes)
+
+
+def _joins_the_residual(graph: Graph, value: Value) -> bool:
+    """Whether it is the later of two tensors of three axes that are added."""
+    for node in (node for node in value.readers if node.op == "Add"):
+        makers = [x.producer for x in node.operands if x.producer and len(x.shape or ()) == 3]
+        if len(makers) == 2 and all(x.graph is graph for x in makers):
+            return max(makers, key=graph.place) is value.producer
+    return False
 
 
 def _graphs(graph: Graph, carried: list[Value]) -> Iterator[tuple[Graph, list[Value]]]:

@@ -6,6 +6,7 @@ give one name to axes that differ, and the runtimes accept that.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterable
 from typing import Any
 
@@ -16,6 +17,7 @@ from fusion_pass.graph.shapes.sizes import (
     Symbol,
     common_factor,
     divide,
+    product,
     size_of,
     substitute,
     symbol_of,
@@ -250,16 +252,12 @@ def vanishes_with(size: Size, length: Size) -> bool:
 
 def _unstretched(a: Size, b: Size) -> list[tuple[Size, Size]]:
     """If bc(x, x') * bc(y, y') == x * y, as after a Reshape, then neither x nor y was stretched."""
-    match terms_of(a), terms_of(b):
-        case [(outer, 1)], [(inner, 1)] if 1 < len(outer) == len(inner):
-            rest, pairs = [size_of(symbol) for symbol in inner], []
-            for size in map(size_of, outer):
-                member = next((x for x in rest if x in _members("broadcast", size)), None)
-                if member is None:
-                    return []
-                rest.remove(member)
-                pairs.append((size, member))
-            return list(pairs)
+    match terms_of(a):
+        case [(symbols, 1)] if 1 < len(symbols) <= 4:
+            outer = [size_of(symbol) for symbol in symbols]
+            for inner in itertools.product(*(_members("broadcast", size) for size in outer)):
+                if product(inner) == b:
+                    return list(zip(outer, inner, strict=True))
     return []
 
 

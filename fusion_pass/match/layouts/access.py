@@ -70,7 +70,7 @@ def ways_to_read(
             layout, sizes, shape = found
             # Of the sizes, only the batch and K's and V's heads may be left to the op to repeat.
             fixed = slice(1 if roles == "bhid" else 2, 4)
-            if sizes[fixed] == wanted[fixed]:
+            if sizes[fixed] == wanted[fixed] or (roles == "bhjd" and _is_checked(sizes, wanted)):
                 source = recipe.existing(graph, stop.value)
                 merit = (stop.copies, shape == source.shape)
                 ways.append(
@@ -83,6 +83,12 @@ def ways_to_read(
     arranged = arrange(recipe.existing(graph, nearest.value), nearest.axes, roles)
     arranged = recipe.cast(arranged, dtype)  # it only ever widens
     return [*ways, Access(nearest, Operand(arranged), arranged.shape)]
+
+
+def _is_checked(sizes: Shape, wanted: Shape) -> bool:
+    """Whether K differs only in a length that is known at run time, when the op compares it with
+    V's. Dynamo repeats each layer's heads by an Expand to the length of another layer's cache."""
+    return sizes[3] == wanted[3] and not any(isinstance(x[2], int) for x in (sizes, wanted))
 
 
 def agreeing(keys: list[Access], values: list[Access]) -> tuple[Access, Access]:

@@ -16,11 +16,11 @@ from fusion_pass.match.scope import Scope
 from fusion_pass.match.site import Refusal, Site
 from fusion_pass.match.softmax_site import element_type
 from fusion_pass.match.steps.cache import per_sequence, presents_of
+from fusion_pass.match.stock.checks import require_readable
 from fusion_pass.op.attention import ABSORBING, Action, Attention, Layout, Operand, Term
 from fusion_pass.op.decomposition import number, with_terms
 from fusion_pass.op.layouts import stored, with_four_axes
 
-GROUPED = "com.microsoft.GroupQueryAttention"
 _PAST_KEY, _PAST_VALUE, _LAST, _TOTAL, _COS, _SIN, _POSITIONS, _BIAS, _SINKS = range(3, 12)
 _KEY_SCALES, _VALUE_SCALES, _QUERY_NORM, _KEY_NORM, _NEW_COUNTS = range(12, 17)
 _UNDERSTOOD = {
@@ -88,19 +88,13 @@ def match_grouped(node: Node, scope: Scope) -> Site:
 
 
 def _require_understood(node: Node) -> None:
-    get = node.attributes.get
-    if unknown := sorted(node.attributes.keys() - _UNDERSTOOD):
-        raise Refusal(f'it has the attribute "{unknown[0]}", which this release does not know')
+    require_readable(node, _UNDERSTOOD)
     if any(node.inputs[_NEW_COUNTS + 1 :]):
         raise Refusal("it has an input that this release does not know")
-    if get("sliding_window_cache"):
+    if node.attributes.get("sliding_window_cache"):
         raise Refusal("its cache slides, dropping the oldest tokens, which the op's does not")
     if node.optional(_QUERY_NORM) or node.optional(_KEY_NORM):
         raise Refusal("it also normalises Q and K, which the op does not")
-    if any(value.consumers or value.is_output for value in node.outputs[3:]):
-        raise Refusal(f'its score matrix is also the output "{node.outputs[3].name}"')
-    if not math.isfinite(get("scale", 0.0) + get("softcap", 0.0)):
-        raise Refusal("its scale or its cap is not finite")
 
 
 def _matrices(node: Node) -> list[Operand[Recipe]]:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, replace
 
+from fusion_pass.graph.kinds import GROUPED
 from fusion_pass.graph.recipes import recipe
 from fusion_pass.graph.recipes.recipe import Recipe
 from fusion_pass.graph.shapes.sizes import Shape, Size
@@ -15,7 +15,8 @@ from fusion_pass.match.layouts.axes import Axes, Piece, arrange
 from fusion_pass.match.scope import Scope
 from fusion_pass.match.site import Refusal, Site
 from fusion_pass.match.softmax_site import element_type
-from fusion_pass.match.stock.grouped import GROUPED, match_grouped
+from fusion_pass.match.stock.checks import is_used, require_readable
+from fusion_pass.match.stock.grouped import match_grouped
 from fusion_pass.match.stock.masks import StockMasks, contributed_terms, standard_terms
 from fusion_pass.op.attention import Attention, Layout, Operand
 
@@ -24,7 +25,7 @@ _UNREAD = ("com.microsoft.QAttention",)
 STOCK_OPS = frozenset({"Attention", _MULTI_HEAD, _PROJECTING, GROUPED, *_UNREAD})
 _ROLES = ("bhid", "bhjd", "bhje")
 _CONTRIBUTED = {"mask_filter_value", "num_heads", "scale", "unidirectional"}
-_UNDERSTOOD = {  # a later release may add an attribute that changes the result
+_UNDERSTOOD = {
     "Attention": {
         *("is_causal", "kv_num_heads", "left_window_size", "pads_mask", "q_num_heads"),
         *("qk_matmul_output_mode", "right_window_size", "scale", "softcap", "softmax_precision"),
@@ -49,10 +50,7 @@ def match_stock(node: Node, scope: Scope) -> Site:
         return match_grouped(node, scope)
     if node.op in _UNREAD:
         raise Refusal(f"it is a {node.op}, which also does work that the op does not")
-    if unknown := sorted(node.attributes.keys() - _UNDERSTOOD[node.op]):
-        raise Refusal(f'it has the attribute "{unknown[0]}", which this release does not know')
-    if any(map(_is_used, node.outputs[3:])):
-        raise Refusal(f'its score matrix is also the output "{node.outputs[3].name}"')
+    require_readable(node, _UNDERSTOOD[node.op])
     graph, standard = scope.graph, node.op == "Attention"
     operands = _projected(node) if node.op == _PROJECTING else _given(node, scope)
     ways = operands.ways
@@ -74,8 +72,6 @@ def match_stock(node: Node, scope: Scope) -> Site:
     softcap = node.attributes.get("softcap", 0.0)
     if softcap < 0:
         raise Refusal("its soft cap is negative, which ONNX applies and ONNX Runtime ignores")
-    if not math.isfinite(scale + softcap):
-        raise Refusal("its scale or its cap is not finite")
     if standard:
         terms = standard_terms(masks)
     else:
@@ -93,10 +89,6 @@ def match_stock(node: Node, scope: Scope) -> Site:
     return Site(node, attention, out.operand.tensor, replacements, node, notes=tuple(notes))
 
 
-def _is_used(value: Value) -> bool:
-    return bool(value.consumers) or value.is_output
-
-
 def _given(node: Node, scope: Scope) -> _Operands:
     """Q, K and V are the node's first inputs."""
     if node.op == _MULTI_HEAD and (node.optional(8) or node.optional(9) or not node.optional(2)):
@@ -109,7 +101,7 @@ def _given(node: Node, scope: Scope) -> _Operands:
         if past := node.optional(index + (5 if node.op == _MULTI_HEAD else 3)):
             ways[index] = _after(recipe.existing(scope.graph, past), ways[index])
         tensor = ways[index][-1].operand.tensor
-        presents += [(v, tensor) for v in node.outputs[index : index + 1] if _is_used(v)]
+        presents += [(v, tensor) for v in node.outputs[index : index + 1] if is_used(v)]
     return _Operands(ways, ways[1][-1].sizes[2] - new_keys, presents)
 
 
@@ -136,7 +128,7 @@ def _projected(node: Node) -> _Operands:
             ways[index] = _after(own, ways[index])
     halves = [way[-1].operand.tensor for way in ways[1:]]
     present = recipe.concat([recipe.reshape(x, (1, *x.shape)) for x in halves], axis=0)
-    presents = [(value, present) for value in node.outputs[1:] if _is_used(value)]
+    presents = [(value, present) for value in node.outputs[1:] if is_used(value)]
     return _Operands(ways, ways[1][-1].sizes[2] - shape[1], presents)
 
 

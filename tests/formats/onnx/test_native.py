@@ -29,6 +29,7 @@ from tests.support import (
     assert_same_outputs,
     normal,
     op_counts,
+    optimised_ops,
     plain_attention,
     qkv,
     qkv_feed,
@@ -179,3 +180,13 @@ def test_attention_added_to_a_fused_model_is_fused_beside_the_old_ops(version):
     fused = fusion_pass.fuse(model).model
     assert (op_counts(fused)["SDPA"], len(fused.functions)) == (op_counts(model)["SDPA"] + 1, 1)
     assert_same_outputs(model, fused, qkv_feed() | (extras if version == 1 else {}))
+
+
+@pytest.mark.parametrize(
+    ("name", "is_made"), [("bert.dynamo.sdpa.tf5", True), ("deberta.torchscript.eager.tf4", False)]
+)
+def test_the_runtime_joins_a_residual_to_its_norm_only_if_it_did_before(name, is_made, tmp_path):
+    source = exported.load(name)
+    fused = fusion_pass.fuse(source, verify=False).model
+    before, after = (optimised_ops(x, tmp_path)["SkipLayerNormalization"] for x in (source, fused))
+    assert bool(before) == bool(after) == is_made
