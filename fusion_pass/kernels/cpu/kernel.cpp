@@ -159,6 +159,10 @@ class Worker {
     Range all{0, 0};
     for (Index s = 0; s < strip_count_; ++s) all = all | (parts_[s] = part(strips_[s]));
     if (all.empty()) return;
+    if (plan_.streams && strip_count_ == 1 && strips_[0].suits_one_pass(p_)) {
+      find_effects(strips_[0], all);  // with no scores to store, tiles would only cut the streams
+      if (untouched()) return visit(task_, {0, 1}, all, false);
+    }
     const Index tiles = round_up(all.size(), plan_.key_tile) / plan_.key_tile;
     const Index size =
         shape_.narrow ? plan_.key_tile : round_up(round_up(all.size(), tiles) / tiles, 6);
@@ -251,7 +255,11 @@ class Worker {
       if (kHasPairs && direct && untouched())
         part.begin +=
             strips_[s].attend_directly(shape_, part.size(), k(), v(), buffers_, prefetcher_);
-      if (!part.empty()) strips_[s].attend(shape_, part, k(), v(), effects_, buffers_, prefetcher_);
+      if (strips_[s].suits_one_pass(p_) && untouched()) {
+        strips_[s].attend_in_one_pass(shape_, part.size(), k(), v());
+      } else if (!part.empty()) {
+        strips_[s].attend(shape_, part, k(), v(), effects_, buffers_, prefetcher_);
+      }
       if (may_finish && ends) finish_if_complete(strips_[s]);
     }
   }

@@ -8,6 +8,8 @@ namespace fusion_pass::cpu {
 namespace {
 
 constexpr int kNarrowRows = 4, kCombKeys = 8;
+// Older cores' L1 can wait for too few lines at once, so there a prefetch goes only as far as L2.
+constexpr int kLocality = kHasPairs ? 3 : 2;
 
 // Keys first, first + step and so on, below `end`, from a tile of K or V.
 template <Type Element>
@@ -18,12 +20,11 @@ struct Comb {
   Index stride, first, step, end;
   std::uintptr_t lead;  // bytes from a row to the one to prefetch
 
-  // The prefetch may lie past a tensor's end, since it cannot fault. It goes only as far as L2,
-  // which can wait for more lines at once than L1.
+  // The prefetch may lie past a tensor's end, since it cannot fault.
   INLINE Vec read(Index key, Index column, bool prefetch) const {
     const char* at = tile + key * stride + column * kBytes;
     const std::uintptr_t ahead = reinterpret_cast<std::uintptr_t>(at) + lead;
-    if (prefetch) __builtin_prefetch(reinterpret_cast<const char*>(ahead), 0, 2);
+    if (prefetch) __builtin_prefetch(reinterpret_cast<const char*>(ahead), 0, kLocality);
     return load_full(at, Element);
   }
 };
@@ -38,34 +39,63 @@ struct Ahead {
 // streams as from one. So a tile of adjoining rows is cut into runs, and each comb takes one key
 // from every run. Rows that lie apart are taken in order. If other heads read the rest of them,
 // each head prefetches its part of the next tile, so that together they fetch all of it.
-// Calls body(comb, first query row, constant count of rows).
-template <typename Body>
-INLINE void for_combs(Rows tile, Index count, Ahead ahead, int rows, Body body) {
-  const Index combs_ahead = tile.stride < 512 ? 8 : 4;
-  const bool runs = tile.stride == tile.columns * bytes_of(tile.type);
-  const Index combs = ceil_div(count, kCombKeys) | runs;  // odd runs do not share the cache's sets
-  const Index step = runs ? combs : 1, spacing = runs ? 1 : kCombKeys,
-              bytes = spacing * tile.stride;
-  const auto lead = [&](Index c) -> std::uintptr_t {
-    if (ahead.other_heads) return count * tile.stride;
-    if (c + combs_ahead < combs) return combs_ahead * bytes;
-    return ahead.then - tile.address(0) + (combs_ahead - combs) * bytes;
-  };
-  with_element_type(tile.type, [&](auto type) {
-    for (Index c = 0; c < combs; ++c) {
-      const Index first = c * spacing, end = smaller(first + kCombKeys * step, count);
-      const Comb<type> comb{tile.data, tile.stride, first, step, end, lead(c)};
-      for (int row = 0; row < rows; row += kNarrowRows)
-        with_constant<kNarrowRows>(rows - row, [&](auto size) { body(comb, row, size); });
-    }
-  });
-}
+class Combs {
+ public:
+  Combs(Rows tile, Index keys, Ahead ahead, bool runs)
+      : tile_(tile),
+        keys_(keys),
+        ahead_(ahead),
+        count_(ceil_div(keys, kCombKeys) | runs),  // odd runs do not share the cache's sets
+        step_(runs ? count_ : 1),
+        spacing_(runs ? 1 : kCombKeys) {}
 
-// Up to kLanes dot products at a time, for R rows and several keys.
+  Index count() const { return count_; }
+
+  // Calls body(comb), with the tile's type as a constant.
+  template <typename Body>
+  INLINE void with(Index c, Body body) const {
+    const Index first = c * spacing_, end = smaller(first + kCombKeys * step_, keys_);
+    with_element_type(tile_.type, [&](auto type) __attribute__((always_inline)) {
+      body(Comb<type>{tile_.data, tile_.stride, first, step_, end, lead(c)});
+    });
+  }
+
+  // Calls body(comb, first query row, constant count of rows).
+  template <typename Body>
+  INLINE void for_each(int rows, Body body) const {
+    for (Index c = 0; c < count_; ++c)
+      with(c, [&](const auto& comb) {
+        for (int row = 0; row < rows; row += kNarrowRows)
+          with_constant<kNarrowRows>(rows - row, [&](auto size) { body(comb, row, size); });
+      });
+  }
+
+ private:
+  INLINE std::uintptr_t lead(Index c) const {
+    const Index bytes = spacing_ * tile_.stride;
+    const Index combs_ahead = tile_.stride < 256 ? 8 : tile_.stride < 512 ? 4 : 2;
+    if (ahead_.other_heads) return keys_ * tile_.stride;
+    if (c + combs_ahead < count_) return combs_ahead * bytes;
+    return ahead_.then - tile_.address(0) + (combs_ahead - count_) * bytes;
+  }
+
+  Rows tile_;
+  Index keys_;
+  Ahead ahead_;
+  Index count_, step_, spacing_;
+};
+
+inline bool adjoin(Rows rows) { return rows.stride == rows.columns * bytes_of(rows.type); }
+
+// The lanes that one key's scores take.
+constexpr int lanes_for(int rows) { return rows == 3 ? 4 : rows; }
+
+// Up to kLanes dot products at a time, for R rows and several keys. The scores of the comb's keys
+// lie `apart` floats from each other.
 template <int R, Type Element>
 __attribute__((noinline)) void comb_scores(const Comb<Element>& comb, Index depth,
-                                           const float* queries, float* scores) {
-  constexpr int kKeys = smaller(kLanes / R, kCombKeys);
+                                           const float* queries, float* scores, Index apart) {
+  constexpr int P = lanes_for(R), kKeys = smaller(kLanes / P, kCombKeys);
   const auto keys = comb;  // which no store can alias
   for (Index first = keys.first; first < keys.end; first += kKeys * keys.step) {
     Index key[kKeys];  // past the end, the first is repeated
@@ -79,7 +109,7 @@ __attribute__((noinline)) void comb_scores(const Comb<Element>& comb, Index dept
       UNROLL for (int k = 0; k < kKeys; ++k) {
         const Vec x = keys.read(key[k], c, prefetch);
         UNROLL for (int r = 0; r < R; ++r)
-          sums[k * R + r] += x * query[r];
+          sums[k * P + r] += x * query[r];
       }
     };
     Index c = 0;
@@ -90,34 +120,38 @@ __attribute__((noinline)) void comb_scores(const Comb<Element>& comb, Index dept
     if (c < depth) add(c, true);
     float dots[kLanes];
     store(dots, sum_each(sums));
-    UNROLL for (int k = 0; k < kKeys; ++k)
-      std::memcpy(scores + key[k] * kStripLanes, dots + k * R, R * sizeof(float));
+    UNROLL for (int k = 0; k < kKeys; ++k) {
+      if (first + k * keys.step < keys.end) std::memcpy(scores, dots + k * P, P * sizeof(float));
+      scores += apart;
+    }
   }
 }
 
-// As wide_scores, with `queries` stored as [row][depth], in whole vectors and whole groups of rows.
+// As wide_scores, with `queries` stored as [row][depth], in whole vectors.
 inline void narrow_scores(Rows keys, Index count, Ahead ahead, int rows, Index depth,
                           const float* queries, float* scores) {
-  for_combs(keys, count, ahead, rows, [&](const auto& comb, int row, auto size) {
+  Combs(keys, count, ahead, adjoin(keys)).for_each(rows, [&](const auto& comb, int row, auto size) {
     if (row == 0)  // clears the unused lanes
       for (Index j = comb.first; j < comb.end; j += comb.step)
         store(scores + j * kStripLanes, Vec{});
-    comb_scores<size == 3 ? 4 : int{size}>(comb, depth, queries + row * depth, scores + row);
+    comb_scores<size>(comb, depth, queries + row * depth, scores + comb.first * kStripLanes + row,
+                      comb.step * kStripLanes);
   });
 }
 
 template <int R, Type Element>
 __attribute__((noinline)) void comb_output(const Comb<Element>& comb, Index features,
-                                           const float* weights, float* output) {
+                                           const float* weights, Index apart, float* output) {
   const auto values = comb;
   const auto add = [&](Index c, auto vectors) __attribute__((always_inline)) {
     constexpr int V = vectors;
     Vec sums[R][V] = {};
-    for (Index key = values.first; key < values.end; key += values.step) {
+    const float* own = weights;
+    for (Index key = values.first; key < values.end; key += values.step, own += apart) {
       UNROLL for (int v = 0; v < V; ++v) {
         const Vec x = values.read(key, c + v * kLanes, v * kLanes % values.kLine == 0);
         UNROLL for (int r = 0; r < R; ++r)
-          sums[r][v] += x * weights[key * kStripLanes + r];
+          sums[r][v] += x * own[r];
       }
     }
     UNROLL for (int r = 0; r < R; ++r) {
@@ -140,9 +174,11 @@ inline void narrow_output(Rows values, Index count, Ahead ahead, int rows, Index
   for (int row = 0; row < rows; ++row)
     for (float* to = output + row * features; to < output + (row + 1) * features; to += kLanes)
       store(to, rescale ? load(to) * rescale[row] : Vec{});
-  for_combs(values, count, ahead, rows, [&](const auto& comb, int row, auto size) {
-    comb_output<size>(comb, features, weights + row, output + row * features);
-  });
+  Combs(values, count, ahead, adjoin(values))
+      .for_each(rows, [&](const auto& comb, int row, auto size) {
+        comb_output<size>(comb, features, weights + comb.first * kStripLanes + row,
+                          comb.step * kStripLanes, output + row * features);
+      });
 }
 
 }  // namespace

@@ -34,49 +34,12 @@ INLINE Vec held(Vec e) {
   return e;
 }
 
-// The first four lanes of each of kLanes / 4 keys' scores, side by side.
-template <int Run = kLanes / 2>
-INLINE Vec packed_quads(const float* scores, Index stride) {
-  if constexpr (Run < 4) {
-    return load(scores);
-  } else {
-    return shuffle<Interleave<Run, 0>>(packed_quads<Run / 2>(scores, stride),
-                                       packed_quads<Run / 2>(scores + Run / 4 * stride, stride));
-  }
-}
-
-// With at most four rows, as in decoding, several keys share one exponential. Weighs whole steps of
-// kLanes keys, advances `keys` past them, and returns their sum in the first four lanes.
-template <Precision Mode>
-INLINE Vec weigh_quads(float* scores, Range& keys, Vec origins) {
-  constexpr int kQuads = kLanes / 4;
-  const Vec zeros = packed_quads(reinterpret_cast<const float*>(&origins), 0);
-  Vec sums{};
-  for (; keys.size() >= kLanes; keys.begin += kLanes) {
-    float* first = scores + keys.begin * kStripLanes;
-    Vec w[4];
-    UNROLL for (int k = 0; k < 4; ++k)
-      w[k] = packed_quads(first + k * kQuads * kStripLanes, kStripLanes) - zeros;
-    exp_each<Mode == Precision::fp32>(w);
-    UNROLL for (int k = 0; k < 4; ++k) {
-      sums += w[k] = held<Mode>(w[k]);
-      UNROLL for (int q = 0; q < kQuads; ++q)
-        std::memcpy(first + (k * kQuads + q) * kStripLanes,
-                    reinterpret_cast<const char*>(w + k) + 16 * q, 16);
-    }
-  }
-  Vec sum{};
-  for (int lane = 0; lane < kLanes; ++lane) sum[lane % 4] += sums[lane];
-  return sum;
-}
-
 // Turns scores into weights in place (with Pairs, two keys to a row), and updates `running`.
 // `rescale` gets the factor for the output so far. Returns the keys that it weighed: at either
 // end it leaves out those whose weights would all be 0. If that is every key, nothing has changed.
-// With `few`, only the first four rows are weighed.
 template <int V, Precision Mode, bool Pairs>
-__attribute__((noinline)) Range weigh(float* scores, Index count, Running& running, float* rescale,
-                                      bool few) {
+__attribute__((noinline)) Range weigh(float* scores, Index count, Running& running,
+                                      float* rescale) {
   constexpr int kKeys = 4;
   const Range all{0, count};
   for (; count % kKeys; ++count) {
@@ -112,9 +75,8 @@ __attribute__((noinline)) Range weigh(float* scores, Index count, Running& runni
     const Vec before = load(running.max + v * kLanes), after = most[v];
     const Vec zero = origin(after), factor = exp(before - zero);
     float* column = scores + v * kLanes;
-    Range rest = kept;
-    Vec sum = V == 1 && !Pairs && few ? weigh_quads<Mode>(column, rest, zero) : Vec{};
-    for (Index j = rest.begin; j < rest.end; j += kKeys) {
+    Vec sum{};
+    for (Index j = kept.begin; j < kept.end; j += kKeys) {
       Vec w[kKeys];
       UNROLL for (int k = 0; k < kKeys; ++k)
         w[k] = load(column + (j + k) * kStripLanes) - zero;
@@ -140,18 +102,18 @@ __attribute__((noinline)) Range weigh(float* scores, Index count, Running& runni
 
 template <int V>
 INLINE Range weigh(Precision mode, bool pairs, float* scores, Index count, Running& running,
-                   float* rescale, bool few) {
+                   float* rescale) {
   if (kHasPairs && pairs)
-    return weigh<V, Precision::bf16, kHasPairs>(scores, count, running, rescale, few);
+    return weigh<V, Precision::bf16, kHasPairs>(scores, count, running, rescale);
   switch (mode) {
     case Precision::fast:
-      return weigh<V, Precision::fast, false>(scores, count, running, rescale, few);
+      return weigh<V, Precision::fast, false>(scores, count, running, rescale);
     case Precision::bf16:
-      return weigh<V, Precision::bf16, false>(scores, count, running, rescale, few);
+      return weigh<V, Precision::bf16, false>(scores, count, running, rescale);
     case Precision::fp16:
-      return weigh<V, Precision::fp16, false>(scores, count, running, rescale, few);
+      return weigh<V, Precision::fp16, false>(scores, count, running, rescale);
     default:
-      return weigh<V, Precision::fp32, false>(scores, count, running, rescale, few);
+      return weigh<V, Precision::fp32, false>(scores, count, running, rescale);
   }
 }
 

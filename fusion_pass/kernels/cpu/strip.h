@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpu/direct.h"
-#include "cpu/narrow.h"
+#include "cpu/one_pass.h"
 #include "cpu/terms.h"
 
 namespace fusion_pass::cpu {
@@ -90,7 +90,8 @@ struct Strip {
   // The first tile overwrites the output, and this stands in for it where there was none. The
   // features that pad V to whole vectors may stay unset: they are read, but never stored.
   void clear_if_blank(const Shape& shape) {
-    if (blank_) std::memset(output(), 0, shape.rows() * shape.width * sizeof(float));
+    const Index count = narrow_ ? rows.count : kStripLanes;
+    if (blank_) std::memset(output(), 0, count * shape.width * sizeof(float));
     blank_ = false;
   }
 
@@ -122,8 +123,8 @@ struct Strip {
       for (int t = 0; t < p.term_count; ++t)
         terms[t].apply(effects[t], range, buffers.scores, buffers.staging, buffers.tile_floats);
       float rescale[kStripLanes];
-      const Range kept = weigh<vectors>(p.precision, shape.pairs, buffers.scores, count, *running,
-                                        rescale, narrow_ && rows.count <= 4);
+      const Range kept =
+          weigh<vectors>(p.precision, shape.pairs, buffers.scores, count, *running, rescale);
       if (kept.empty()) return;
       const Index first = shape.pairs ? kept.begin / 2 : kept.begin;
       multiply_values<vectors>(shape, values.from(first), kept.size(), keys.address(count),
@@ -153,6 +154,20 @@ struct Strip {
       if (done) multiply_values<vectors>(shape, values, done, 0, buffers.scores, ones);
     });
     return done;
+  }
+
+  bool suits_one_pass(const Problem& p) const {
+    return narrow_ && rows.count <= kNarrowRows && !(p.softcap > 0);
+  }
+
+  // The same by the way of one_pass.h.
+  void attend_in_one_pass(const Shape& shape, Index count, Rows keys, Rows values) {
+    open(shape);
+    clear_if_blank(shape);
+    with_constant<kNarrowRows>(rows.count, [&](auto size) {
+      cpu::attend_in_one_pass<size>(keys, values, count, shape.by_head, shape.depth, queries,
+                                    *running, shape.width, output());
+    });
   }
 
   // Folds in the state that another worker reached on other keys.
@@ -228,7 +243,7 @@ struct Strip {
   void pack_queries(const Shape& shape) {
     const Problem& p = shape.problem;
     if (narrow_) {
-      for (int i = 0; i < round_up(rows.count, kNarrowRows); ++i) {
+      for (int i = 0; i < rows.count; ++i) {
         float* row = queries + i * shape.depth;
         pack_rows(query_row(p, i), 1, row, 0);
         for (Index c = 0; c < shape.depth; c += kLanes) store(row + c, load(row + c) * scales_[i]);

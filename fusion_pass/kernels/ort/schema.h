@@ -1,7 +1,7 @@
 // The op's operands, as fusion_pass/op/operands.txt lists and explains them.
 #pragma once
 
-#include <string>
+#include <algorithm>
 #include <string_view>
 
 namespace fusion_pass::ort {
@@ -10,7 +10,11 @@ struct Spec {
   std::string_view name, owner, role, axes, types;
 
   bool takes(std::string_view type) const {
-    return ("," + std::string(types) + ",").find("," + std::string(type) + ",") != types.npos;
+    for (std::size_t start = 0, end; start < types.size(); start = end + 1) {
+      end = std::min(types.find(',', start), types.size());
+      if (types.substr(start, end - start) == type) return true;
+    }
+    return false;
   }
 };
 
