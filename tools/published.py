@@ -57,10 +57,10 @@ def export(name: str) -> Path:
 
 def genai(precision: str) -> Path:
     """The folder of SmolLM2-135M-Instruct as ONNX Runtime GenAI's builder writes it."""
-    from huggingface_hub import snapshot_download
-
     if not (folder := EXPORTS / f"SmolLM2-genai-{precision}").exists():
-        source = snapshot_download("HuggingFaceTB/SmolLM2-135M-Instruct", ignore_patterns="*/*")
+        names = ("config", "generation_config", "tokenizer", "tokenizer_config")
+        files = ("model.safetensors", *(f"{name}.json" for name in names))
+        (source,) = {_download("HuggingFaceTB/SmolLM2-135M-Instruct", x).parent for x in files}
         options = ["-p", precision, "-e", "cpu", "--extra_options", "hf_token=false"]
         builder = [sys.executable, "-m", "onnxruntime_genai.models.builder"]
         subprocess.run([*builder, "-i", source, "-o", folder, *options], check=True)
