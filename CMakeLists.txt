@@ -31,6 +31,7 @@ add_library(fusion_pass MODULE
   ${kernels}/cpu/plan.cpp
   ${kernels}/cpu/run.cpp
   ${kernels}/cpu/call.cpp
+  ${kernels}/cpu/packed.cpp
   ${kernels}/cuda/cache.cpp
   ${kernels}/cuda/compiler.cpp
   ${kernels}/cuda/driver.cpp

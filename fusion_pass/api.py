@@ -58,6 +58,7 @@ def fuse(
     device: str | None = None,
     unspecified_padding: bool = False,
     cache: str | None = None,
+    pack: bool = True,
 ) -> Result:
     """Rewrites each attention in a model into one fused op. The caller's model is not changed.
 
@@ -73,9 +74,11 @@ def fuse(
         verify: Whether to check each site, and the whole model, against the source.
         tolerance: How far "auto" may move an output, relative to its largest value.
         device: The OpenVINO device that checks the fused model. The default is the CPU.
-        unspecified_padding: For "onnx" and "ort": lets the outputs at padded positions be any
-            finite numbers, which allows the stock ops' causal and grouped forms.
+        unspecified_padding: Lets the outputs at padded positions change. "native" then skips the
+            padded tokens and gives zeros there; "onnx" and "ort" can use their causal forms.
         cache: "in-place" lets a plain decoder keep each past and its present in one buffer.
+        pack: Whether "native" skips the padded tokens wherever that changes no output. Turn it off
+            if shapes must not depend on the data, as in a CUDA graph.
 
     Raises:
         ModelError: The model or the inputs cannot be read.
@@ -83,7 +86,15 @@ def fuse(
         MismatchError: Verification found a real difference.
     """
     options = pipeline.Options(
-        target, softmax_precision, inputs, verify, tolerance, device, unspecified_padding, cache
+        target,
+        softmax_precision,
+        inputs,
+        verify,
+        tolerance,
+        device,
+        unspecified_padding,
+        cache,
+        pack,
     )
     return fuse_with(model, options)
 

@@ -25,9 +25,7 @@ from fusion_pass.report import Report, Verification
 
 def inspect(root: Path, options: pipeline.Options, progress: Progress) -> Report:
     models, notes = _chosen(read_folder(root), options)
-    return _joined(
-        root, [pipeline.analyse(root / x, progress, options).report for x in models], notes
-    )
+    return _joined(root, [pipeline.inspect(root / x, options, progress) for x in models], notes)
 
 
 def run(root: Path, options: pipeline.Options, progress: Progress) -> tuple[Output, Report]:

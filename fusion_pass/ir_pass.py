@@ -34,11 +34,20 @@ class FuseAttentionPass(ir.passes.FunctionalPass):
         tolerance: float = pipeline.DEFAULT_TOLERANCE,
         unspecified_padding: bool = False,
         cache: str | None = None,
+        pack: bool = True,
     ) -> None:
         super().__init__()
         self.report: Report | None = None
         self._options = pipeline.Options(
-            target, softmax_precision, inputs, verify, tolerance, None, unspecified_padding, cache
+            target,
+            softmax_precision,
+            inputs,
+            verify,
+            tolerance,
+            None,
+            unspecified_padding,
+            cache,
+            pack,
         )
         if target not in ONNX_TARGETS:
             raise OptionError(f"a pass writes ONNX: choose from {', '.join(ONNX_TARGETS)}")

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 from fusion_pass.errors import MissingRuntimeError, OptionError
 from fusion_pass.formats.choice import TARGETS, open_draft
-from fusion_pass.formats.draft import Draft, SiteFailure
+from fusion_pass.formats.draft import Draft, PackingFailure, SiteFailure
 from fusion_pass.formats.sources import ModelSource, name_of
 from fusion_pass.graph.view import Graph
 from fusion_pass.match.describe import describe
@@ -22,6 +22,8 @@ from fusion_pass.progress import Progress, silent
 from fusion_pass.report import Report, SiteReport
 from fusion_pass.verify.given import Inputs, read_inputs
 from fusion_pass.verify.verifier import Verifier
+
+T = TypeVar("T")
 
 DEFAULT_TOLERANCE = 1e-3
 
@@ -36,6 +38,7 @@ class Options:
     device: str | None = None
     unspecified_padding: bool = False
     cache: str | None = None
+    pack: bool = True
 
     def __post_init__(self) -> None:
         if self.target not in (None, *TARGETS):
@@ -73,7 +76,9 @@ def analyse(
     """`failed` gives the reasons to leave some sites alone, by their places in the report."""
     options = options or Options()
     progress("Reading", 0, 0)
-    draft = open_draft(source, options.target, options.device, options.unspecified_padding)
+    draft = open_draft(
+        source, options.target, options.device, options.unspecified_padding, options.pack
+    )
     progress("Matching", 0, 0)
     found = find_sites(draft.view, draft.obstacle, draft.masks)
     found = [site for site in found if not draft.is_settled(site.anchor)]
@@ -84,6 +89,8 @@ def analyse(
         report.notes.append(
             f"the {count} fused ops that it has already are left as they are, precision too"
         )
+        if options.unspecified_padding and not any(isinstance(site, Site) for site in found):
+            report.notes.append("to gain from unspecified padding, fuse the original")
     return Analysis(draft, [site for site in found if isinstance(site, Site)], report)
 
 
@@ -97,11 +104,41 @@ def _entry(site: Site | Miss) -> SiteReport:
 
 def run(source: ModelSource, options: Options, progress: Progress = silent) -> tuple[Any, Report]:
     """The fused model is an onnx.ModelProto or an ov.Model, as the target has it."""
+    return _until_it_works(_rewrite, source, options, progress)
+
+
+def inspect(source: ModelSource, options: Options, progress: Progress = silent) -> Report:
+    """What `run` would do. Packing is decided on the fused graph, so that is built if need be."""
+    return _until_it_works(_foresee, source, options, progress)
+
+
+def _foresee(analysis: Analysis, options: Options, progress: Progress) -> Report:
+    draft, report = analysis.draft, analysis.report
+    if analysis.sites and draft.may_pack(analysis.sites):
+        draft.rewrite(analysis.sites, evidence=False)
+        for site, entry in zip(analysis.sites, (x for x in report.sites if x.fused), strict=True):
+            entry.packed = draft.is_packed(site.anchor)
+        report.notes += draft.model_notes(())
+    return report
+
+
+def _until_it_works(
+    step: Callable[[Analysis, Options, Progress], T],
+    source: ModelSource,
+    options: Options,
+    progress: Progress,
+) -> T:
+    """Starts again without whatever a bug of ours has struck."""
     failed: dict[int, str] = {}
+    notes: list[str] = []
     while True:
         analysis = analyse(source, progress, options, failed)
+        analysis.report.notes += notes
         try:
-            return _rewrite(analysis, options, progress)
+            return step(analysis, options, progress)
+        except PackingFailure as failure:
+            options = replace(options, pack=False)
+            notes = [f"the tokens are not packed: {failure}"]
         except SiteFailure as failure:
             places = (i for i, entry in enumerate(analysis.report.sites) if entry.fused)
             pairs = zip(places, analysis.sites, strict=True)
@@ -125,11 +162,11 @@ def _rewrite(analysis: Analysis, options: Options, progress: Progress) -> tuple[
     progress("Rewriting", 0, 0)
     evidence = draft.rewrite(sites, evidence=report.verification.unchecked is None, in_place=plan)
     for site, entry, mode in zip(sites, entries, modes, strict=True):
-        entry.precision = mode
+        entry.precision, entry.packed = mode, draft.is_packed(site.anchor)
         entry.notes += draft.site_notes(site.anchor)
         if draft.still_holds(site.anchor):
             entry.notes.append("the source's own nodes stay too, as other nodes need them")
-    if options.unspecified_padding:
+    if options.unspecified_padding and draft.target != "native":
         report.notes.append("the outputs at padded positions are unspecified, and were not checked")
     chosen = {}
     if evidence:
@@ -140,7 +177,7 @@ def _rewrite(analysis: Analysis, options: Options, progress: Progress) -> tuple[
         verifier = Verifier(
             evidence.source, view, pairs, given, evidence.faster_modes, options.tolerance, progress
         )
-        chosen = verifier.verify(evidence.fused, report)
+        chosen = verifier.verify(evidence.fused, report, requantises=evidence.requantises)
     report.notes += draft.model_notes({entry.precision for entry in entries})
     return draft.finish(chosen), report
 

@@ -26,6 +26,7 @@ class SiteReport:
     error: float | None = None  # relative to the site's largest output
     largest_score: float | None = None
     notes: list[str] = field(default_factory=list)
+    packed: bool = False  # it and the ops round it skip the padded tokens
 
 
 @dataclass

@@ -14,6 +14,9 @@ EXPORTS = Path(__file__).parents[1] / "build" / "models"
 _TASKS = {
     "distilbert/distilgpt2": "text-generation-with-past",
     "HuggingFaceTB/SmolLM2-135M-Instruct": "text-generation-with-past",
+    "distilbert/distilbert-base-uncased-finetuned-sst-2-english": "text-classification",
+    "sentence-transformers/all-MiniLM-L6-v2": "feature-extraction",
+    "sentence-transformers/all-mpnet-base-v2": "feature-extraction",
     "google-t5/t5-small": "text2text-generation-with-past",
     "google/vit-base-patch16-224": "image-classification",
     "openai/whisper-tiny": "automatic-speech-recognition-with-past",
@@ -46,13 +49,14 @@ def token_ids(tokenizer_file: Path, text: str) -> list[int]:
     return list(tokenizer.encode(text).ids)
 
 
-def export(name: str) -> Path:
+def export(name: str, task: str | None = None) -> Path:
     """The folder of a model's ONNX files, by the last part of its repository's name."""
     (repository,) = (key for key in _TASKS if key.endswith(f"/{name}"))
-    if not any((EXPORTS / name).glob("*.onnx")):
-        command = ["optimum-cli", "export", "onnx", "-m", repository, "--task", _TASKS[repository]]
-        subprocess.run([*command, EXPORTS / name], check=True)
-    return EXPORTS / name
+    folder = EXPORTS / (f"{name}-{task}" if task else name)
+    if not any(folder.glob("*.onnx")):
+        command = ["optimum-cli", "export", "onnx", "-m", repository]
+        subprocess.run([*command, "--task", task or _TASKS[repository], folder], check=True)
+    return folder
 
 
 def genai(precision: str) -> Path:

@@ -89,6 +89,8 @@ def _calls(node: Node) -> Iterator[Attention[Array]]:
     )
     if not isinstance(depth, int) or not isinstance(width, int):
         raise Unknown("its head size is known only at run time")
+    if attention.slots:
+        queries = keys = _sizes(node, attention.slots)[3]
     lengths = _choices(None if attention.has_cache else keys, _LENGTHS)
     group = divide(heads, value_heads if key_heads == 1 else key_heads)
     dtype = _dtype(attention.query.tensor)
@@ -102,17 +104,18 @@ def _calls(node: Node) -> Iterator[Attention[Array]]:
             shape = [1 if own == 1 else n for own, n in zip(_sizes(node, x), full, strict=True)]
             return _blank(shape, _dtype(x))
 
-        call = attention.map(stand_in)
-        if call.lengths is not None:  # as kernels/cuda/call.cpp turns them into a mask
-            term = Term(mask=_blank((1, 1, 1, j), BOOL), action=Action.REPLACE, fill=-np.inf)
-            call = replace(call, terms=(*call.terms, term))
-        yield replace(
-            call.without_step(),
+        call = replace(
+            replace(attention, slots=None).map(stand_in).without_step(),
             output=Layout(),
             query=Operand(_blank((1, count, 1 if queries == 1 else i, depth), dtype)),
             key=Operand(_blank((1, 1, j, depth), dtype)),
             value=Operand(_blank((1, 1, j, width), dtype)),
         )
+        if attention.lengths is None:
+            yield call
+        if attention.lengths or attention.slots:  # kernels/cuda/call.cpp turns them into a mask
+            term = Term(mask=_blank((1, 1, 1, j), BOOL), action=Action.REPLACE, fill=-np.inf)
+            yield replace(call, terms=(*call.terms, term))
 
 
 def _choices(size: Size | None, otherwise: Sequence[int]) -> Sequence[int]:

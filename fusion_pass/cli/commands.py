@@ -20,6 +20,7 @@ from fusion_pass.cli.parameters import (
     Inputs,
     Model,
     ModelOrFolder,
+    Pack,
     Padding,
     PairDevice,
     Precision,
@@ -92,6 +93,7 @@ def fuse(
     device: Device = None,
     unspecified_padding: Padding = False,
     cache: Cache = None,
+    pack: Pack = True,
 ) -> None:
     """Rewrite each attention into one fused op, check the result, and save it.
 
@@ -108,7 +110,7 @@ def fuse(
             require_onnx_name(Path(output))
         precisions = precision_request(softmax_precision, site_precision)
         options = pipeline.Options(
-            target, precisions, inputs, verify, tolerance, device, unspecified_padding, cache
+            target, precisions, inputs, verify, tolerance, device, unspecified_padding, cache, pack
         )
         with progress_bar() as progress:
             result = fuse_with(model, options, progress)
@@ -139,7 +141,7 @@ def inspect(
             if folder_of(model):
                 found = folders.inspect(model, options, progress)
             else:
-                found = pipeline.analyse(model, progress, options).report
+                found = pipeline.inspect(model, options, progress)
         for part in (found, *found.models):
             part.verification.unchecked = "the model was only inspected"
         _publish(found, report)
@@ -211,6 +213,7 @@ def bundle(
     report: ReportFile = None,
     verify: Verify = True,
     unspecified_padding: Padding = False,
+    pack: Pack = True,
 ) -> None:
     """Write a folder that runs the fused model from C++, with no Python, wherever it is moved.
 
@@ -222,7 +225,7 @@ def bundle(
         _require_outside(report, output, "bundle")
         precisions = precision_request(softmax_precision, site_precision)
         options = pipeline.Options(
-            target, precisions, inputs, verify, tolerance, device, unspecified_padding
+            target, precisions, inputs, verify, tolerance, device, unspecified_padding, pack=pack
         )
         with progress_bar() as progress:
             found = make_bundle(model, output, options, cuda_arch or (), progress)

@@ -48,8 +48,15 @@ Padding = Annotated[
     bool,
     Option(
         "--unspecified-padding",
-        help="For `onnx` and `ort`: let the outputs at padded positions be any finite numbers, "
-        "which allows the stock ops' causal and grouped forms.",
+        help="Let the outputs at padded positions change. `native` then skips the padded tokens "
+        "and gives zeros there; `onnx` and `ort` can use their causal and grouped forms.",
+    ),
+]
+Pack = Annotated[
+    bool,
+    Option(
+        help="For `native`: skip the padded tokens wherever that changes no output. Turn it off "
+        "if shapes must not depend on the data, as in a CUDA graph."
     ),
 ]
 Device = Annotated[

@@ -17,16 +17,20 @@ TARGETS = (*ONNX_TARGETS, "openvino", "openvino-gpu")
 
 
 def open_draft(
-    source: ModelSource, target: str | None, device: str | None, unspecified_padding: bool
+    source: ModelSource,
+    target: str | None,
+    device: str | None,
+    unspecified_padding: bool,
+    pack: bool,
 ) -> Draft:
     """`device` is the OpenVINO device that is to check the fused model."""
     if names_cuda(device):
         raise OptionError(
             "a fused ONNX file runs on CUDA as it is; `verify --device CUDA` checks it there"
         )
-    if unspecified_padding and target not in ("onnx", "ort"):
-        raise OptionError("only the targets onnx and ort gain from leaving padding unspecified")
     if target not in ONNX_TARGETS and (target or is_openvino(source)):
+        if unspecified_padding:
+            raise OptionError("only the targets native, onnx and ort gain from unspecified padding")
         from fusion_pass.formats.openvino.draft import OpenVinoDraft
 
         return OpenVinoDraft(source, target, "CPU" if device is None else device)
@@ -36,7 +40,7 @@ def open_draft(
         )
     if device is not None:
         raise OptionError("a device can be chosen only for the targets openvino and openvino-gpu")
-    return OnnxDraft(source, target or "native", unspecified_padding)
+    return OnnxDraft(source, target or "native", unspecified_padding, pack)
 
 
 def output_for(model: Any, source: ModelSource) -> Output:

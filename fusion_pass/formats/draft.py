@@ -25,6 +25,7 @@ class Evidence:
     excerpts: Sequence[Excerpt]  # one for each site
     faster_modes: Sequence[str]  # those that `auto` may try, slowest first
     notes: Sequence[str] = ()  # what the check cannot show
+    requantises: bool = False  # the fused model's 8-bit activations have other ranges
 
 
 class Draft(Protocol):
@@ -51,6 +52,11 @@ class Draft(Protocol):
     def site_notes(self, anchor: Node) -> list[str]:
         """What the report should say of a site that has been rewritten."""
 
+    def may_pack(self, sites: Sequence[Site]) -> bool:
+        """Whether `rewrite` will look for padded tokens to leave out."""
+
+    def is_packed(self, anchor: Node) -> bool: ...
+
     def still_holds(self, node: Node) -> bool: ...
 
     def finish(self, modes: Mapping[str, str]) -> Any:
@@ -74,6 +80,10 @@ class SiteFailure(Exception):
     def __init__(self, site: Site, error: Exception) -> None:
         super().__init__(our_bug(error))
         self.site = site
+
+
+class PackingFailure(Exception):
+    """A bug of ours struck while the tokens were packed. The draft is of no more use."""
 
 
 @contextmanager

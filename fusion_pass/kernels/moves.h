@@ -22,6 +22,16 @@ inline Move into_cache(Call& call, View& matrix) {
   return move;
 }
 
+// For a call whose packed tokens are all of the padded batch's. Afterwards it is a plain one.
+inline bool drop_full_slots(Call& call) {
+  Problem& p = call.problem;
+  if (call.step.query.rows != p.batch * p.keys) return false;
+  for (View* view : {&p.query, &p.key, &p.value, &p.output})
+    view->batch_stride = p.batch == 1 ? 0 : p.keys * view->row_stride;
+  call.step.slots = {};
+  return true;
+}
+
 // Copies a matrix into memory from `allocate`, in any type. Afterwards `matrix` is the copy.
 template <typename Allocate>
 Move into_scratch(View& matrix, Extent size, Type type, bool rotates, const Allocate& allocate) {

@@ -19,6 +19,7 @@ struct Move {
   Extent size;
   Index rows, start = 0, heads_per_scale = 1;
   bool rotates = false;
+  enum Packing { keeps, unpacks, packs } packing = keeps;  // by the slots; `size` is the padded one
 
   bool is_in_place() const { return size.past_rows && past.data == to.data; }
   Index start_of(Index entry) const { return starts ? starts.integer(entry) : start; }
@@ -28,17 +29,22 @@ struct Move {
 struct Step {
   View past_key, past_value, present_key, present_value, key_scales, value_scales;
   View extent, starts, cos, sin, positions;
+  View slots;  // with packed tokens: for each place in the padded batch, its row or -1
   bool has_cache = false, clears = false, interleaved = false;
   bool pairs_share = false;  // the tables have one column for each pair of features
   Index rotated = 0, table_rows = 0;
   Extent query, key, value;
 
+  Index slot(Index entry, Index place) const {
+    return *reinterpret_cast<const Index*>(slots.row(entry, 0, 0) + place * slots.column_stride);
+  }
   Index position(Index entry, Index row) const {
     return positions ? positions.integer(entry, row) : row;
   }
 };
 
-// In `problem`, the key and the value are the new ones, but `keys` counts the cache's too.
+// In `problem`, the key and the value are the new ones, but `keys` counts the cache's too. With
+// packed tokens its sizes are the padded batch's, and its matrices have `step.query.rows` rows.
 struct Call {
   Problem problem;
   Step step;

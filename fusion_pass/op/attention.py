@@ -22,7 +22,7 @@ MAX_TERMS = 8
 ABSORBING = -1e30  # adding this to a score gives the same as putting it in the score's place
 STEP_FIELDS = frozenset(
     {"rotated", "interleaved", "cos", "sin", "positions", "past_key", "past_value", "cache"}
-    | {"key_scales", "value_scales", "extent", "starts", "lengths", "clears"}
+    | {"key_scales", "value_scales", "extent", "starts", "lengths", "clears", "slots"}
 )
 
 
@@ -137,6 +137,9 @@ class Attention(Generic[T]):
     lengths: T | None = None  # how many of the keys each sequence has, if not all
     clears: bool = False  # a present that is not the past's buffer gets zeros after a length
 
+    # Q, K, V and the output may hold only some tokens of a padded batch, as one long sequence.
+    slots: T | None = None  # for each place in that batch: its token's row, or -1
+
     @property
     def has_cache(self) -> bool:
         return self.past_key is not None
@@ -144,10 +147,11 @@ class Attention(Generic[T]):
     @property
     def has_step(self) -> bool:
         """Whether the op does something to Q, K or V before it attends."""
-        return self.has_cache or bool(self.rotated) or any(x.heads for x in self.layouts)
+        moves = self.has_cache or self.slots is not None or any(x.heads for x in self.layouts)
+        return moves or bool(self.rotated)
 
     def without_step(self) -> Attention[T]:
-        """With no rotation and no cache. The caller puts what they would give in their place."""
+        """With no rotation, cache or packing. The caller puts what they give in their place."""
         changes: dict[str, Any] = {x.name: x.default for x in fields(self) if x.name in STEP_FIELDS}
         return replace(self, **changes)
 

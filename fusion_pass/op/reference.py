@@ -17,15 +17,18 @@ Array = NDArray[Any]
 def attend(attention: Attention[Array]) -> Array:
     """The output, in its stored layout."""
     require(attention, VERSION_1 | STEP | {"float64"}, "the reference")
+    slots = attention.slots
     attention, _ = after_step(attention)
     with np.errstate(all="ignore"):
         weights = _softmax(scores(attention), attention)
         output = weights @ _per_query_head(attention.value, weights.shape[1])
+    if slots is not None:
+        output = output.swapaxes(1, 2)[slots[:, 0, 0] >= 0].swapaxes(0, 1)[None]
     return stored(output, attention.output)
 
 
 def after_step(op: Attention[Array]) -> tuple[Attention[Array], list[Array]]:
-    """The attention that is left after the rotation and the cache, and the presents."""
+    """The attention that is left after the rotation, the cache and the unpacking; any presents."""
     if not op.has_step:
         return op, []
     query, key, value = map(logical, op.matrices)
@@ -37,6 +40,9 @@ def after_step(op: Attention[Array]) -> tuple[Attention[Array], list[Array]]:
         value, present_value, _ = _cached(op, value, op.past_value, op.value_scales)
         terms = (*terms, Term(mask=real, action=Action.REPLACE, fill=-np.inf))
         presents = [present_key, present_value]
+    if op.slots is not None:
+        query, key, value = (_unpacked(x, op.slots) for x in (query, key, value))
+        terms = (*terms, Term(mask=op.slots >= 0, action=Action.REPLACE, fill=-np.inf))
     plain = replace(op.without_step(), terms=terms)
     return replace(plain, query=Operand(query), key=Operand(key), value=Operand(value)), presents
 
@@ -56,6 +62,11 @@ def _rotated(op: Attention[Array], x: Array) -> Array:
     result[..., first] = x[..., first] * cos[..., one] - x[..., second] * sin[..., one]
     result[..., second] = x[..., second] * cos[..., other] + x[..., first] * sin[..., other]
     return result
+
+
+def _unpacked(x: Array, slots: Array) -> Array:
+    with_zeros = np.pad(x[0], [(0, 0), (0, 1), (0, 0)])
+    return with_zeros[:, slots[:, 0, 0]].swapaxes(0, 1)
 
 
 def _cached(

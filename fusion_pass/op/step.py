@@ -1,4 +1,4 @@
-"""What the op does before it attends, in ordinary ops: the rotation and the cache."""
+"""What the op does before it attends, in ordinary ops: the rotation, the cache and the unpacking."""
 
 from __future__ import annotations
 
@@ -18,13 +18,15 @@ from fusion_pass.graph.view import FLOAT32
 from fusion_pass.op.attention import Action, Attention, Operand, Term
 from fusion_pass.op.decomposition import number
 from fusion_pass.op.layouts import logical, stored, with_four_axes
+from fusion_pass.op.packed import is_present, padded_matrix
 
 _NOWHERE = recipe.size(2**31 - 1)  # an index that makes a Gather fail the run
 _ROW, _COLUMN = 2, 3
 
 
 def unfolded(facts: Facts, op: Attention[Recipe]) -> tuple[Attention[Recipe], list[Recipe]]:
-    """An attention with no step that gives the same output, and the presents if there are any."""
+    """An attention with no step, and the presents if there are any. After `repacked`, its output
+    is the same."""
     if not op.has_step:
         return op, []
     algebra, terms, presents = Algebra(facts), op.terms, []
@@ -41,6 +43,9 @@ def unfolded(facts: Facts, op: Attention[Recipe]) -> tuple[Attention[Recipe], li
         if op.lengths:
             mask = algebra("Less", recipe.positions(KEY, keys), with_four_axes(op.lengths))
             terms = (*terms, Term(mask=mask, action=Action.REPLACE, fill=-np.inf))
+    if op.slots:
+        query, key, value = (padded_matrix(x, op.slots) for x in (query, key, value))
+        terms = (*terms, Term(mask=is_present(op.slots), action=Action.REPLACE, fill=-np.inf))
     plain = replace(op.without_step(), terms=terms)
     return replace(plain, query=Operand(query), key=Operand(key), value=Operand(value)), presents
 
@@ -48,7 +53,7 @@ def unfolded(facts: Facts, op: Attention[Recipe]) -> tuple[Attention[Recipe], li
 def output_shapes(facts: Facts, op: Attention[Shape]) -> list[Shape]:
     """The stored shapes of the output and of any presents, given the shape of each input."""
     query, key, value = _sizes(facts, op)
-    extras = [(1, 1, 1, 1, *shape)[-4:] for shape in op.extras]
+    extras = [(1, 1, 1, 1, *shape)[-4:] for shape in op.extras if op.slots is None]
     batch = facts.stretched(sizes[BATCH] for sizes in (query, key, value, *extras))
     rows = facts.stretched(sizes[QUERY] for sizes in (query, *extras))
     shapes = [op.output.stored([batch, query[HEAD], rows, value[3]])]
@@ -129,7 +134,7 @@ def _rows_of_tokens(algebra: Algebra, table: Recipe, positions: Recipe | None) -
 def _gathered(rows: Recipe, indices: Recipe) -> Recipe:
     """From a matrix, by indices of [batch, heads, rows, 1]."""
     indices = recipe.reshape(indices, (1, 1, 1, 1, *indices.shape)[-4:-1])
-    return recipe.make("Gather", [rows, indices], rows.dtype, (*indices.shape, rows.shape[1]))
+    return recipe.gather(rows, indices, 0)
 
 
 def _present(

@@ -62,6 +62,8 @@ def decode(stored: Mapping[str, str], inputs: Sequence[T]) -> Attention[T]:
     pairs = ("past_key", "past_value"), ("cos", "sin"), ("key_scales", "value_scales")
     if any((a in tensors) != (b in tensors) for a, b in pairs):
         raise ValueError("it has only one of a pair of inputs")
+    if attention.has_cache and "slots" in tensors:
+        raise ValueError("it has both a cache and packed tokens")
     if attention.rotated % 2 or (attention.rotated > 0) != ("cos" in tensors):
         raise ValueError("its rotation is invalid")
     if attention.precision not in BOUNDS or attention.softcap < 0:

@@ -31,8 +31,11 @@ class Verifier:
     tolerance: float
     progress: Progress
 
-    def verify(self, fused: Subject, report: Report) -> dict[str, str]:
-        """Returns the mode that each op with `auto` is to get. Raises MismatchError."""
+    def verify(self, fused: Subject, report: Report, *, requantises: bool) -> dict[str, str]:
+        """Returns the mode that each op with `auto` is to get. Raises MismatchError.
+
+        With `requantises`, the fused model may differ by as much as a step of 8 bits explains.
+        """
         sites = [excerpt.site for excerpt, _ in self.sites]
         sampler = Sampler(self.view, sites)
         generation = Generation(self.view, sites, sampler)
@@ -61,19 +64,21 @@ class Verifier:
                     entry.notes.append(
                         f"its scores reach {found.largest_score:.3g}, which overflows float16"
                     )
-        report.verification = self._compare(whole, fused) if whole else Verification(unchecked)
+        report.verification = (
+            self._compare(whole, fused, requantises / 255) if whole else Verification(unchecked)
+        )
         if report.verification.steps == STEPS:
             report.verification.shared_cache = generation.check_shared(fused)
         return chosen
 
-    def _compare(self, baseline: Baseline, fused: Subject) -> Verification:
+    def _compare(self, baseline: Baseline, fused: Subject, least: float) -> Verification:
         self.progress("Running the fused model", 0, 0)
         outputs = [excerpt.site.output for excerpt, _ in self.sites]
         # The nudge is one ulp, unless a lossy mode or an ill-conditioned site has shown more.
         lossy = [e for _, e in self.sites if e.precision != "fp32" or (e.error or 0) > ROUNDING]
         nudge = max((e.error or BOUNDS[_first_mode(e)].weights for e in lossy), default=0.0)
         try:
-            return baseline.compare(fused, outputs, nudge)
+            return baseline.compare(fused, outputs, max(nudge, least))
         except Uncheckable as reason:
             return Verification(str(reason))
 

@@ -102,6 +102,45 @@ def random_attention(seed, precision="fp32", *, large=False):
 seeds = st.integers(0, 2**32)
 
 
+def random_packed(seed):
+    """Sequences with padding on either side or in holes, and some that are full or empty."""
+    rng = np.random.default_rng(seed)
+
+    def pick(*options):
+        return options[rng.integers(len(options))]
+
+    dtype = np.dtype(pick(np.dtype(np.float32), *OUTPUT_ROUNDING))
+    batch, length = pick(1, 2, 5), pick(1, 7, 40, int(rng.integers(1, 300)))
+    kv_heads, group, size = pick(1, 3), pick(1, 2), pick(8, 22, 32)
+    place, is_full = np.arange(length), pick(True, False, False, False, False)
+    present = [
+        pick(place < n, place >= n, abs(place - n) < 9, rng.random(length) < 0.6) | is_full
+        for n in rng.integers(0, length + 1, batch)
+    ]
+    present = np.reshape(present, (batch, 1, 1, length))
+    heads, count = kv_heads * group, int(present.sum())
+
+    def operand(heads):
+        layout = pick(Layout("bshd", heads), *map(Layout, ORDERS))
+        data = rng.standard_normal((1, heads, count, size))
+        return Operand(reference.stored(data, layout).astype(dtype), layout)
+
+    sizes = (batch, heads, length, length)
+    op = Attention(
+        *map(operand, (heads, kv_heads, kv_heads)),
+        pick(Layout("bshd", heads), Layout()),
+        scale=size**-0.5,
+        scales=pick(None, rng.uniform(0.5, 1, (batch, 1, length, 1)).astype(np.float32)),
+        sinks=pick(None, None, rng.standard_normal((heads, length, 1)).astype(np.float32)),
+        terms=tuple(random_term(rng, sizes, dtype) for _ in range(pick(0, 1, 2))),
+        slots=np.where(present, present.cumsum().reshape(present.shape) - 1, -1),
+    )
+    if pick(True, False):
+        return op
+    cos, sin = rng.uniform(-0.7, 0.7, (2, 1, 1, count, size)).astype(dtype)
+    return replace(op, rotated=size, cos=cos, sin=sin)
+
+
 def random_step(seed, dtype=None):
     """A call with a cache, a rotation or packed matrices. Rows after a length hold NaN."""
     rng = np.random.default_rng(seed)

@@ -92,6 +92,13 @@ def models(arguments: argparse.Namespace) -> None:
     whole.report(arguments.threads, arguments.rounds, arguments.only)
 
 
+def packing(arguments: argparse.Namespace) -> None:
+    """texts of mixed lengths, packed, beside sorted batches and one text at a time"""
+    from tools.bench import packing
+
+    packing.report(arguments.threads, arguments.rounds, arguments.only)
+
+
 def steps(arguments: argparse.Namespace) -> None:
     """one step on a cache in place, against GroupQueryAttention and the memory's bandwidth"""
     from tools.bench import steps
@@ -163,7 +170,7 @@ def cuda_models(arguments: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    on_cpu = kernels, precision, models, steps, generation, scaling, targets, orders
+    on_cpu = kernels, precision, models, packing, steps, generation, scaling, targets, orders
     elsewhere = endurance, gpu, openvino, cuda, cuda_models
     parts = {part.__name__.replace("_", "-"): part for part in (*on_cpu, *elsewhere)}
     parser = argparse.ArgumentParser("python -m tools.bench", description=__doc__)

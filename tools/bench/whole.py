@@ -100,7 +100,7 @@ def _files(subject: Subject, folder: Path) -> dict[str, Path]:
     return dict(zip(ENTRANTS, (source, fused, optimised, source), strict=True))
 
 
-def _runner(entrant: str, path: Path, threads: int) -> Callable[[Feed], np.ndarray]:
+def runner(entrant: str, path: Path, threads: int) -> Callable[[Feed], np.ndarray]:
     if entrant == "OpenVINO":
         from fusion_pass.formats.openvino.package import ov
 
@@ -117,7 +117,7 @@ def _runner(entrant: str, path: Path, threads: int) -> Callable[[Feed], np.ndarr
     return lambda feed: session.run(None, feed)[0]
 
 
-def _distance(got: np.ndarray, want: np.ndarray) -> float:
+def distance(got: np.ndarray, want: np.ndarray) -> float:
     """As a root mean square, since quantisation's largest error is mostly chance."""
     return float(np.linalg.norm(got - want) / np.linalg.norm(want))
 
@@ -131,15 +131,15 @@ def _time(
     opened once for each entrant, which then goes first.
     """
     times: dict[tuple[str, str], list[float]] = defaultdict(list)
-    right, measure = {}, _distance if subject.unquantised else difference
+    right, measure = {}, distance if subject.unquantised else difference
     for first in range(len(ENTRANTS)):
         order = ENTRANTS[first:] + ENTRANTS[:first]
-        runners = {name: _runner(name, files[name], threads) for name in order}
+        runners = {name: runner(name, files[name], threads) for name in order}
         for label, feed in subject.feeds.items():
             want, allowed = runners["Original"](feed), _TOLERANCE
             if subject.unquantised:
-                truth = _runner("Original", subject.unquantised(), threads)(feed)
-                want, allowed = truth, _QUANTISED_MARGIN * _distance(want, truth)
+                truth = runner("Original", subject.unquantised(), threads)(feed)
+                want, allowed = truth, _QUANTISED_MARGIN * distance(want, truth)
             for name, run in runners.items():
                 right[label, name] = measure(run(feed), want) <= allowed
             start, done = time.monotonic(), 0

@@ -26,6 +26,7 @@ from fusion_pass.graph.view import FLOAT32, INT64, DType, static
 from fusion_pass.op import stored
 from fusion_pass.op.attention import Attention
 from fusion_pass.op.decomposition import decomposed, number
+from fusion_pass.op.packed import repacked
 from fusion_pass.op.schema import spec_of
 from fusion_pass.op.step import unfolded
 
@@ -147,9 +148,12 @@ class _Body:
         inputs = {name: outside(self._inputs[name], _type(name), x) for name, x in sizes.items()}
         for name in ("past_key", "past_value") if variant.cache_type else ():
             inputs[name] = recipe.cast(inputs[name], variant.cache_type or FLOAT32)
-        plain, presents = unfolded(facts, variant.attention.with_inputs(inputs))
+        plain, presents = unfolded(facts, op := variant.attention.with_inputs(inputs))
         # Opset 9 is the first with Where, so an older source cannot have had a guard either.
-        outputs = [decomposed(facts, plain, guards=self._opset >= 9), *presents]
+        outputs = [
+            repacked(facts, op, decomposed(facts, plain, guards=self._opset >= 9)),
+            *presents,
+        ]
         outputs += [number(0)] * (len(self._output_types) - len(outputs))
         writer = Writer(build, may_be_empty=True)
         return [writer.write(recipe.cast(x, FLOAT32)) for x in outputs]

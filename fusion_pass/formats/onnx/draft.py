@@ -7,14 +7,15 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 import onnx
 import onnx_ir as ir
 
-from fusion_pass.errors import MissingRuntimeError, OptionError
-from fusion_pass.formats.draft import Evidence, rewriting
+from fusion_pass.errors import FusionPassError, MissingRuntimeError, OptionError, our_bug
+from fusion_pass.formats.draft import Evidence, PackingFailure, rewriting
 from fusion_pass.formats.onnx.convert import to_ir, to_proto
-from fusion_pass.formats.onnx.editor import Editor
+from fusion_pass.formats.onnx.editor import Editor, remove_dead
 from fusion_pass.formats.onnx.in_place import count_from_the_mask
 from fusion_pass.formats.onnx.load import load
 from fusion_pass.formats.onnx.machine import faster_modes, notes_on_this_machine
 from fusion_pass.formats.onnx.op import precisions, with_precisions
+from fusion_pass.formats.onnx.packing import Packed, pack
 from fusion_pass.formats.onnx.sessions import installed_release, onnxruntime, register
 from fusion_pass.formats.onnx.shapes import restate_shapes, unnamed_tensors
 from fusion_pass.formats.onnx.targets.contributed import Contributed
@@ -23,6 +24,7 @@ from fusion_pass.formats.onnx.targets.standard import Standard
 from fusion_pass.formats.onnx.targets.target import OnnxTarget
 from fusion_pass.formats.onnx.verify.blanks import Blank, blanked, write_blanks
 from fusion_pass.formats.onnx.verify.excerpt import OnnxExcerpts
+from fusion_pass.formats.onnx.verify.padding import Padding
 from fusion_pass.formats.onnx.verify.subject import OnnxSubject
 from fusion_pass.formats.onnx.view import read_view
 from fusion_pass.formats.sources import ModelSource, name_of
@@ -44,7 +46,9 @@ ONNX_TARGETS: dict[str, Callable[[ir.Model, bool], OnnxTarget]] = {
 
 
 class OnnxDraft:
-    def __init__(self, source: ModelSource, target: str, unspecified_padding: bool) -> None:
+    def __init__(
+        self, source: ModelSource, target: str, unspecified_padding: bool, packs: bool
+    ) -> None:
         # The model has three forms. The matcher reads the view, and the editor changes the onnx-ir
         # model. The proto is what was loaded, until `rewrite` makes it what is to be saved.
         self._proto = load(source)
@@ -61,7 +65,11 @@ class OnnxDraft:
             )
         self.fused_already = ours + sum(map(self.is_settled, self.view.all_nodes()))
         self._notes: dict[Node, list[str]] = {}
+        self._ops: dict[Node, ir.Node] = {}
         self._in_place: InPlace | None = None
+        self._packs, self._unspecified = packs and self._target.runs_our_kernel, unspecified_padding
+        self._packed = Packed()
+        self._padding: Padding | None = None
 
     def obstacle(self, site: Site) -> str | None:
         unknown = refusal(site.attention, self._target.accepts, f"the target {self.target}")
@@ -80,7 +88,7 @@ class OnnxDraft:
         if evidence:
             return self._rewrite_with_evidence(editor, sites)
         self._lower(editor, sites)
-        self._commit(editor)
+        self._commit(editor, sites)
         return None
 
     def _rewrite_with_evidence(self, editor: Editor, sites: Sequence[Site]) -> Evidence:
@@ -99,14 +107,15 @@ class OnnxDraft:
         lowered = self._lower(editor, sites)
         cutter = OnnxExcerpts(editor, self.view, blanks, self._target.complete, library=library)
         excerpts = [cutter.cut(*item) for item in lowered]
-        self._commit(editor, keep=[value for blank in blanks.values() for value in blank])
+        self._commit(editor, sites, keep=[value for blank in blanks.values() for value in blank])
         after = blanked(self._proto, blanks)
 
         if blanks:
             editor.remove_dead()
             self._proto = to_proto(self._model, self._proto)
-        subjects = OnnxSubject(before, library), OnnxSubject(after, library)
-        return Evidence(*subjects, excerpts, faster_modes() if library else [], notes)
+        subjects = OnnxSubject(before, library, padding=self._padding), OnnxSubject(after, library)
+        modes = faster_modes() if library else []
+        return Evidence(*subjects, excerpts, modes, notes, self._packed.requantises)
 
     def _lower(
         self, editor: Editor, sites: Sequence[Site]
@@ -117,19 +126,43 @@ class OnnxDraft:
             with rewriting(site):
                 result = self._target.lower(editor, site)
                 values = [editor.replace(*pair) for pair in site.replacements]
-            self._notes[site.anchor] = result.notes
+            self._notes[site.anchor], self._ops[site.anchor] = result.notes, result.op
             lowered.append((site, result.op, values))
         self._target.define_ops(editor)
         return lowered
 
-    def _commit(self, editor: Editor, keep: Collection[ir.Value] = ()) -> None:
+    def _commit(
+        self, editor: Editor, sites: Sequence[Site], keep: Collection[ir.Value] = ()
+    ) -> None:
         editor.commit(keep)
         if self._in_place:
             count_from_the_mask(editor, self._in_place)
             editor.finish(keep)
         self._target.complete(self._model)
+        if self.may_pack(sites):
+            self._pack()
         restate_shapes(self._model, unnamed_tensors(self._proto))
         self._proto = to_proto(self._model, self._proto)
+
+    def may_pack(self, sites: Sequence[Site]) -> bool:
+        if not self._packs or any(site.unspecified for site in sites):
+            return False
+        terms = (x for site in sites if not site.attention.has_cache for x in site.attention.terms)
+        return self._unspecified or any(term.mask or term.bias for term in terms)
+
+    def _pack(self) -> None:
+        try:
+            self._packed = pack(self._model, unspecified=self._unspecified)
+        except (FusionPassError, MemoryError):
+            raise
+        except Exception as error:
+            raise PackingFailure(our_bug(error)) from error
+        if masks := {name: mask.name or "" for name, mask in self._packed.real.items()}:
+            self._padding = Padding(to_proto(self._model, self._proto), masks)
+            remove_dead(self._model)
+
+    def is_packed(self, anchor: Node) -> bool:
+        return self._ops[anchor] in self._packed.ops
 
     def _library(self) -> tuple[bool, list[str]]:
         """Whether verification is to register it, and what the report should say if it cannot."""
@@ -150,5 +183,5 @@ class OnnxDraft:
         return with_precisions(self._proto, modes) if modes else self._proto
 
     def model_notes(self, modes: Collection[str | None]) -> list[str]:
-        notes = self._target.model_notes(modes)
+        notes = self._packed.notes + self._target.model_notes(modes)
         return notes + (notes_on_this_machine(modes) if self._target.runs_our_kernel else [])

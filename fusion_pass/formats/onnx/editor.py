@@ -29,6 +29,21 @@ def raise_ir_version(model: ir.Model, least: int) -> None:
     model.ir_version = max(model.ir_version, least)
 
 
+def remove_dead(model: ir.Model, keep: Collection[ir.Value] = ()) -> None:
+    """Removes the nodes and weights that neither the outputs nor `keep` need."""
+    live = live_nodes(model.graph, keep)
+    dead = [(graph, [node for node in graph if node not in live]) for graph in model.graphs()]
+    for _, nodes in dead:
+        for node in nodes:
+            node.resize_inputs(0)
+    for graph, nodes in dead:
+        graph.remove(nodes)
+        for name, weight in list(graph.initializers.items()):
+            if not (weight.uses() or weight.is_graph_input() or weight.is_graph_output()):
+                del graph.initializers[name]
+    model.graph.sort()
+
+
 class Editor:
     """New nodes sit beside the old ones, so that the two can be compared, until `commit`."""
 
@@ -82,19 +97,7 @@ class Editor:
         self.remove_dead(keep)
 
     def remove_dead(self, keep: Collection[ir.Value] = ()) -> None:
-        """Removes the nodes and weights that neither the outputs nor `keep` need."""
-        live = live_nodes(self.model.graph, keep)
-        graphs = list(self.model.graphs())
-        dead = [(graph, [node for node in graph if node not in live]) for graph in graphs]
-        for _, nodes in dead:
-            for node in nodes:
-                node.resize_inputs(0)
-        for graph, nodes in dead:
-            graph.remove(nodes)
-            for name, weight in list(graph.initializers.items()):
-                if not (weight.uses() or weight.is_graph_input() or weight.is_graph_output()):
-                    del graph.initializers[name]
-        self.model.graph.sort()
+        remove_dead(self.model, keep)
         self._writers.clear()  # they remember nodes that may be gone now
         self._builders.clear()
 

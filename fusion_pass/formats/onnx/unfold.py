@@ -1,4 +1,4 @@
-"""Writes the cache and the rotation of fused ops as ordinary nodes, for a runtime without them."""
+"""Writes fused ops' cache, rotation and packing as ordinary nodes, for a runtime without them."""
 
 from __future__ import annotations
 
@@ -15,7 +15,8 @@ from fusion_pass.graph.names import DOMAIN, NATIVE_OP, OP_TYPE
 from fusion_pass.graph.recipes import recipe
 from fusion_pass.graph.view import Unknown
 from fusion_pass.op import stored
-from fusion_pass.op.step import unfolded
+from fusion_pass.op.packed import repacked
+from fusion_pass.op.step import output_shapes, unfolded
 
 
 def unfold_steps(model: ir.Model) -> None:
@@ -26,18 +27,21 @@ def unfold_steps(model: ir.Model) -> None:
     for node in view.all_nodes():
         if node.op != NATIVE_OP or not (attention := in_view(node)).has_step:
             continue
+        facts = node.graph.facts
         try:
             plain, presents = unfolded(
-                node.graph.facts, attention.map(partial(recipe.existing, node.graph))
+                facts, op := attention.map(partial(recipe.existing, node.graph))
             )
         except Unknown as error:
-            raise ModelError(f"the cache of {node} cannot be taken apart, as {error}") from error
+            raise ModelError(f"{node} cannot be taken apart, as {error}") from error
         writer = editor.writer(node)
         attributes: dict[str, Any] = stored.encode(plain)
         output = writer.build(
             OP_TYPE, *map(writer.write, plain.inputs.values()), domain=DOMAIN, **attributes
         )
-        editor.swap(node.output.handle, output)
+        shape = output_shapes(facts, plain.map(lambda x: x.shape))[0]
+        writer.bind(result := recipe.result(node, op.query.tensor.dtype, shape), output)
+        editor.replace(node.output, repacked(facts, op, result))
         for value, present in zip(node.outputs[1:], presents, strict=False):
             editor.replace(value, present)
     editor.commit()

@@ -179,7 +179,7 @@ class _Reader:
             attributes["skips_empty"] = True
         elif op == "Attention":
             attributes["pads_mask"] = self._opset >= 24
-        elif op == "Softmax" and self._opset < 13:
+        elif op in ("Softmax", "LogSoftmax") and self._opset < 13:
             attributes = {"axis": 1, "flattens": True} | attributes  # spans all the later axes too
         return attributes
 

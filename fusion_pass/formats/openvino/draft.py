@@ -86,6 +86,12 @@ class OpenVinoDraft:
     def site_notes(self, anchor: Node) -> list[str]:
         return []
 
+    def may_pack(self, sites: Sequence[Site]) -> bool:
+        return False
+
+    def is_packed(self, anchor: Node) -> bool:
+        return False
+
     def still_holds(self, node: Node) -> bool:
         return node.name in self._kept
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from fusion_pass.graph.shapes.facts import Facts
 from fusion_pass.graph.shapes.sizes import Shape, Size
-from fusion_pass.graph.view import INT64, Array, DType, Graph, Unknown, Value
+from fusion_pass.graph.view import BOOL, INT64, Array, DType, Graph, Unknown, Value
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -144,11 +144,18 @@ def concat(parts: Sequence[Recipe], axis: int) -> Recipe:
     return make("Concat", parts, parts[0].dtype, tuple(shape), axis=axis)
 
 
+def gather(x: Recipe, indices: Recipe, axis: int) -> Recipe:
+    shape = (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
+    return make("Gather", [x, indices], x.dtype, shape, axis=axis)
+
+
 def row_maximum(x: Recipe) -> Recipe:
     """Over the last of four axes. A single number is its own maximum."""
     return x if x.shape[3:] in ((), (1,)) else make("RowMaximum", [x], x.dtype, (*x.shape[:3], 1))
 
 
-def same_length(length: Size, must_equal: Size) -> Recipe:
+def same_length(
+    length: Size, must_equal: Size, message: str = "the_mask_must_be_as_long_as_the_keys"
+) -> Recipe:
     """A [1, 1, 1, length] mask of True that fails the run unless the two sizes are equal."""
-    return make("SameLength", (), np.dtype(np.bool_), (1, 1, 1, length), amount=must_equal)
+    return make("SameLength", (), BOOL, (1, 1, 1, length), amount=must_equal, tag=message)

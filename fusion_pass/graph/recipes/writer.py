@@ -61,7 +61,7 @@ class Writer(Generic[T]):
                 count = build.arange(self.sizes([recipe.shape[axis]]))
                 return build.with_axes("Unsqueeze", count, [i for i in range(4) if i != axis])
             case "SameLength":
-                label = "the_mask_must_be_as_long_as_the_keys"
+                label = str(recipe.tag)
                 return build.all_true(self.sizes(recipe.shape), self.sizes([recipe.amount]), label)
             case "Reshape":
                 return self._reshape(inputs[0], recipe.inputs[0].shape, recipe.shape)
@@ -69,8 +69,10 @@ class Writer(Generic[T]):
                 return build("Expand", inputs[0], self.sizes(recipe.shape))
             case "Transpose":
                 return build("Transpose", inputs[0], perm=recipe.order)
-            case "Concat" | "Gather" | "Softmax":
+            case "Concat" | "Gather" | "GatherElements" | "Softmax":
                 return build(recipe.op, *inputs, axis=axis)
+            case "GatherND" if axis:
+                return build(recipe.op, *inputs, batch_dims=axis)
             case "Slice":
                 return self._slice(inputs[0], axis, recipe.amount, recipe.shape[axis])
             case "RowMaximum":

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "cpu/buffer.h"
+#include "cpu/packed.h"
 #include "moves.h"
 
 namespace fusion_pass::cpu {
@@ -96,7 +97,10 @@ void scale_output(const Call& call, const Device& device, const ParallelFor& par
 void run(Call call, const Device& device, const ParallelFor& parallel_for) {
   Problem& p = call.problem;
   const Step& step = call.step;
-  if (!step.has_cache && !step.rotated) return run(p, device, parallel_for);
+  const auto attend = [&] {
+    step.slots ? run_packed(call, device, parallel_for) : run(p, device, parallel_for);
+  };
+  if (!step.has_cache && !step.rotated) return attend();
   Index longest = 0;
   for (Index b = 0; b < (p.lengths ? p.batch : 1); ++b) {
     require_within("the length with the cache", p.keys_of(b), p.keys, b);
@@ -121,7 +125,7 @@ void run(Call call, const Device& device, const ParallelFor& parallel_for) {
   moves.run(parallel_for);
 
   p.keys = longest;  // so that the work is planned for the keys that there are
-  run(p, device, parallel_for);
+  attend();
   if (step.value_scales) scale_output(call, device, parallel_for);
 }
 

@@ -53,7 +53,8 @@ struct Conversion {
   } tensors[3];
 };
 
-// Moves that do not depend on each other, and perhaps a mask of [batch][keys] for the lengths.
+// Moves that do not depend on each other, and perhaps a mask of [batch][keys] for the lengths or
+// the slots.
 struct Moves {
   Step step;
   View lengths;

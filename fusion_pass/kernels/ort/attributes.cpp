@@ -20,7 +20,8 @@ const std::map<std::string_view, View Step::*> kStepInputs = {{"past_key", &Step
                                                               {"starts", &Step::starts},
                                                               {"cos", &Step::cos},
                                                               {"sin", &Step::sin},
-                                                              {"positions", &Step::positions}};
+                                                              {"positions", &Step::positions},
+                                                              {"slots", &Step::slots}};
 const std::map<std::string_view, View Term::*> kTermInputs = {{"bias", &Term::bias},
                                                               {"mask", &Term::mask},
                                                               {"slopes", &Term::slopes},

@@ -10,6 +10,24 @@ void widen(Index& common, Index size) {
   if (common == 1) common = size;
 }
 
+// Afterwards the problem has the padded batch's sizes.
+void bind_slots(const Operand& slots, Operands& operands, Call& call) {
+  Problem& p = call.problem;
+  if (call.step.has_cache) slots.fail("is given with a cache");
+  if (p.term_count == kMaxTerms) slots.fail("counts as a term, and there are 8 already");
+  if (slots.tensor.rank != 4) slots.fail("must have 4 axes");
+  slots.require(kHead, 1, false);
+  slots.require(kRow, 1, false);
+  for (const char* name : {"query", "key", "value"}) {
+    operands.required(name).require(kBatch, 1, false);
+    operands.required(name).require(kRow, p.queries, false);
+  }
+  if (p.queries > slots.size[kBatch] * slots.size[kColumn])
+    slots.fail("has no room for " + std::to_string(p.queries) + " tokens");
+  p.batch = slots.size[kBatch];
+  p.queries = p.keys = slots.size[kColumn];
+}
+
 }  // namespace
 
 Call bind(const Api& api, Context* context, const Attributes& attributes) {
@@ -38,8 +56,9 @@ Call bind(const Api& api, Context* context, const Attributes& attributes) {
   p.group = heads ? heads / p.kv_heads : 0;
 
   // The sizes are final only once every input has been seen, so checking takes a second pass.
+  const Operand* slots = operands.find("slots");
   for (const Operand& operand : operands) {
-    if (operand.spec->role != "scores") continue;
+    if (operand.spec->role != "scores" || slots) continue;
     widen(p.batch, operand.size[kBatch]);
     widen(p.queries, operand.size[kRow]);
   }
@@ -53,6 +72,8 @@ Call bind(const Api& api, Context* context, const Attributes& attributes) {
   }
   key.require(kColumn, p.head_size, false);
   if (p.head_size == 0) query.fail("has a head size of 0");
+  const Index output_size[] = {p.batch, heads, p.queries, p.value_size};
+  if (slots) bind_slots(*slots, operands, call);
   for (const Operand& operand : operands) {
     if (operand.spec->role != "scores") continue;
     operand.require(kBatch, p.batch, true);
@@ -62,8 +83,7 @@ Call bind(const Api& api, Context* context, const Attributes& attributes) {
   }
   for (int t = 0; t < p.term_count; ++t)
     if (attributes.from_end[t]) p.terms[t].shift = p.keys - p.queries;
-  p.output = allocate_output(api, context, 0, attributes.output,
-                             {p.batch, heads, p.queries, p.value_size}, query);
+  p.output = allocate_output(api, context, 0, attributes.output, output_size, query);
   if (call.step.has_cache) allocate_presents(api, context, attributes.cache, operands, call);
   return call;
 }

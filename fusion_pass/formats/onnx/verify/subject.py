@@ -12,6 +12,7 @@ from fusion_pass.formats.onnx.op import precisions, with_precisions
 from fusion_pass.formats.onnx.save import weight_bytes
 from fusion_pass.formats.onnx.sessions import Runner
 from fusion_pass.formats.onnx.verify import variants
+from fusion_pass.formats.onnx.verify.padding import Padding
 from fusion_pass.graph.view import Feed, Value
 from fusion_pass.verify.subject import Run, Subject
 
@@ -22,6 +23,7 @@ class OnnxSubject:
     library: bool  # whether fused ops run on our kernel, or as their function body
     on_cuda: bool = False
     optimize: bool = False
+    padding: Padding | None = None  # where its outputs are to be taken as zeros
 
     def output_names(self) -> list[str]:
         return [value.name for value in self.proto.graph.output]
@@ -32,7 +34,11 @@ class OnnxSubject:
     def has_halves(self) -> bool:
         return variants.has_halves(self.proto)
 
-    def runner(self) -> Runner:
+    def runner(self) -> Run:
+        run, padding = self._session(), self.padding
+        return run if padding is None else lambda feed: padding.cleared(feed, run(feed))
+
+    def _session(self) -> Runner:
         cuda = {"use_tf32": 0} if self.on_cuda else None
         proto = variants.as_specified(self.proto)
         shares = self.optimize and not variants.has_converted_inputs(proto)
@@ -41,7 +47,7 @@ class OnnxSubject:
         )
 
     def sharing_runner(self, presents: Mapping[str, str]) -> Run | None:
-        runner = self.runner()
+        runner = self._session()
         return None if runner.has_bf16 else partial(runner.sharing, presents)
 
     def may_try(self, feed: Feed) -> bool:

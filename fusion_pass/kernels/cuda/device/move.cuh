@@ -1,5 +1,5 @@
-// Writes the rows of caches and of rotated copies, a warp to a row. Memory is the limit, so the
-// types are chosen at run time.
+// Writes the rows of caches and of rotated or padded copies, a warp to a row. Memory is the limit,
+// so the types are chosen at run time.
 #pragma once
 
 #include "cuda/device/common.cuh"
@@ -57,6 +57,21 @@ INLINE void write_fresh_row(const Step& step, const Move& move, Index batch, Ind
   }
 }
 
+// Between a place in the padded batch and its slot.
+INLINE void move_token(const Step& step, const Move& move, Index batch, Index head, Index place,
+                       int lane) {
+  const Index slot = step.slot(batch, place);
+  const bool present = 0 <= slot && slot < step.query.rows;
+  const int bytes = move.size.columns * bytes_of(move.to.type);
+  if (move.packing == Move::unpacks) {
+    copy_row(const_cast<char*>(move.to.row(batch, head, place)),
+             present ? move.fresh.row(0, head, slot) : nullptr, bytes, lane);
+  } else if (present) {
+    copy_row(const_cast<char*>(move.to.row(0, head, slot)), move.fresh.row(batch, head, place),
+             bytes, lane);
+  }
+}
+
 // The grid's second axis picks the move, and then the mask.
 extern "C" __global__ __launch_bounds__(kMoveThreads) void move(
     const __grid_constant__ Moves moves) {
@@ -68,7 +83,8 @@ extern "C" __global__ __launch_bounds__(kMoveThreads) void move(
   };
   if (blockIdx.y == moves.count) {
     for (Index i = thread; i < moves.batch * moves.keys; i += threads)
-      moves.mask[i] = i % moves.keys < length(i / moves.keys);
+      moves.mask[i] = step.slots ? step.slot(i / moves.keys, i % moves.keys) >= 0
+                                 : i % moves.keys < length(i / moves.keys);
     return;
   }
   const Move& move = moves.list[blockIdx.y];
@@ -76,6 +92,10 @@ extern "C" __global__ __launch_bounds__(kMoveThreads) void move(
   const int lane = threadIdx.x % 32;
   for (Index i = thread / 32; i < move.size.batch * move.size.heads * rows; i += threads / 32) {
     const Index batch = i / rows / move.size.heads, head = i / rows % move.size.heads;
+    if (move.packing != Move::keeps) {
+      move_token(step, move, batch, head, i % rows, lane);
+      continue;
+    }
     const Index start = move.start_of(batch);
     if (start < 0 || start > move.size.past_rows || start + move.size.rows > move.rows) continue;
     const Index row = i % rows + (move.is_in_place() ? start : 0);

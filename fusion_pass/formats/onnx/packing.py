@@ -1,0 +1,109 @@
+"""The edit behind passes/packing, on a model whose attention is fused already."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import onnx_ir as ir
+
+from fusion_pass.formats.onnx.editor import Editor
+from fusion_pass.formats.onnx.op import described, in_view, set_inputs
+from fusion_pass.formats.onnx.targets.native import Native
+from fusion_pass.formats.onnx.view import read_shapes, standard_opset
+from fusion_pass.graph.names import NATIVE_OP
+from fusion_pass.graph.recipes.detach import detached
+from fusion_pass.graph.shapes.slicing import cuts
+from fusion_pass.graph.view import Node
+from fusion_pass.op import stored
+from fusion_pass.passes.packing.choice import choose, notes
+from fusion_pass.passes.packing.plan import Plan
+from fusion_pass.passes.packing.tokens import Placement
+
+_FIRST_OPSET = 11  # with CumSum
+
+
+@dataclass(frozen=True)
+class Packed:
+    ops: set[ir.Node] = field(default_factory=set)
+    notes: list[str] = field(default_factory=list)
+    requantises: bool = False
+    # For each output that now has zeros at the padding: a mask of its other elements.
+    real: dict[str, ir.Value] = field(default_factory=dict)
+
+
+def pack(model: ir.Model, *, unspecified: bool) -> Packed:
+    """The masks in `real` stay in the model, though no output needs them."""
+    view = read_shapes(model)
+    ops = {node: in_view(node) for node in view.all_nodes() if node.op == NATIVE_OP}
+    for op in ops:  # as the report knows them
+        op.kind, op.name = "the site", op.handle.doc_string or op.name
+    choice = choose(view, ops, unspecified=unspecified)
+    if choice.plans and standard_opset(model) < _FIRST_OPSET:
+        return Packed(notes=[f"skipping the padded tokens needs opset {_FIRST_OPSET} or later"])
+    words = notes(view, ops, choice, unspecified=unspecified)
+    if not choice.plans:
+        return Packed(notes=words)
+    view.facts = choice.facts
+    editor, real = Editor(model, view), {}
+    for plan in choice.plans:
+        real |= _apply(editor, plan)
+    editor.finish(real.values())
+    Native(model).define_ops(editor := Editor(model, read_shapes(model)))
+    editor.remove_dead(real.values())
+    return Packed({site.handle for site in choice.sites}, words, choice.requantises, real)
+
+
+def _apply(editor: Editor, plan: Plan) -> dict[str, ir.Value]:
+    writer = editor.writer(plan.sites[0])
+    for node, new in detached(editor.view, plan.detached.__contains__, editor.writer):
+        editor.swap(node.output.handle, new)
+    for (node, index), tensor in plan.inputs.items():
+        node.handle.replace_input_with(index, writer.write(tensor))
+    for node, placement in plan.region.nodes.items():
+        _free_of_sizes(editor, node, placement)
+    for site in plan.sites:
+        attention = replace(described(site.handle), slots=writer.write(plan.slots))
+        attributes: dict[str, Any] = stored.encode(attention)
+        set_inputs(site.handle, list(attention.inputs.values()))
+        site.handle.attributes.update(
+            {x.name: x for x in ir.convenience.convert_attributes(attributes)}
+        )
+    real = {value.name: writer.write(mask) for value, mask in plan.real.items()}
+    for value, tensor in plan.outputs.items():
+        _put_in_its_place(editor, value.handle, writer.write(tensor))
+    return real
+
+
+def _free_of_sizes(editor: Editor, node: Node, placement: Placement) -> None:
+    """Rewrites the settings that hold the batch or the length."""
+    build, handle = editor.builder(node.handle), node.handle
+    is_vague = node.op == "Squeeze" and not node.integers("axes", 1)
+    if node.op in ("Reshape", "Expand") or is_vague:
+        shape = node.graph.shape(node.output)
+        sizes = placement.outputs[node.output].resized(shape, 1 if node.op == "Expand" else -1)
+        handle.op_type = "Reshape" if is_vague else node.op
+        handle.attributes.clear()
+        set_inputs(handle, [handle.inputs[0], build.constant(sizes)])
+    elif node.op == "Slice":
+        tokens, taken = placement.inputs[0], list(cuts(node))
+        whole = [axis in (tokens.axis, tokens.batch_axis) for axis in taken]
+        for index, bound in ((1, 0), (2, 2**31 - 1)) if any(whole) else ():
+            given = node.graph.elements(node[index])
+            sizes = tuple(
+                bound if is_whole else n for is_whole, n in zip(whole, given, strict=True)
+            )
+            bounds = editor.writer(node).sizes(sizes)
+            dtype = node[index].dtype
+            handle.replace_input_with(index, bounds if dtype is None else build.cast(bounds, dtype))
+
+
+def _put_in_its_place(editor: Editor, old: ir.Value, new: ir.Value) -> None:
+    """Among the model's outputs only. Other nodes go on reading the packed tensor."""
+    new.type, new.shape, new.doc_string = old.type, old.shape, old.doc_string
+    new.metadata_props.update(old.metadata_props)
+    name, old.name = old.name, editor.names.fresh("packed")
+    new.name = name
+    outputs = editor.model.graph.outputs
+    for index in [index for index, value in enumerate(outputs) if value is old]:
+        outputs[index] = new

@@ -1,0 +1,1 @@
+"""Leaves the padded tokens out of every op that treats each token by itself."""
