@@ -106,7 +106,7 @@ def resave(source, output):
         ("resave optimise fuse quantise", 2),
         ("fuse optimise quantise", 2),
         ("fuse resave optimise", 0),
-        ("optimise quantise fuse", 0),
+        ("optimise quantise fuse", 2),
     ],
 )
 def test_the_optimiser_and_the_quantiser_may_run_before_or_after(tmp_path, order, ops):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from fusion_pass.graph.view import Node, Value
 
 GROUPED = "com.microsoft.GroupQueryAttention"
+QUANTISED_ATTENTION = "com.microsoft.QAttention"
 ROUNDING = frozenset({"QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"})
 ROUNDING |= {f"com.microsoft.{op}" for op in ROUNDING}
 ROUNDING |= {"openvino.FakeQuantize", "openvino.FakeConvert"}

@@ -11,6 +11,7 @@ from fusion_pass.match.scope import Scope
 from fusion_pass.match.site import Masks, Miss, Refusal, Site
 from fusion_pass.match.softmax_site import match_softmax
 from fusion_pass.match.steps.cache import with_cache
+from fusion_pass.match.steps.ranges import with_ranges
 from fusion_pass.match.steps.rotary import with_rotation
 from fusion_pass.match.stock.nodes import STOCK_OPS, match_stock
 
@@ -49,7 +50,7 @@ def find_sites(
 
 def _with_step(site: Site, scope: Scope, obstacle: Obstacle) -> Site:
     """With as much of what comes before the attention as is proved, and as the target takes."""
-    for extend in (with_cache, with_rotation):
+    for extend in (with_cache, with_rotation, with_ranges):
         with suppress(Unknown):
             extended = extend(site, scope)
             site = site if extended is site or obstacle(extended) else extended

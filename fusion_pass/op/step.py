@@ -1,4 +1,4 @@
-"""What the op does before it attends, in ordinary ops: the rotation, the cache and the unpacking."""
+"""What the op does before it attends, in ordinary ops: rotation, the cache and unpacking."""
 
 from __future__ import annotations
 

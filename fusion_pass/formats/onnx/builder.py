@@ -56,7 +56,7 @@ class Builder:
 
     def with_axes(self, op: str, x: ir.Value, axes: Sequence[int]) -> ir.Value:
         """An op whose axes were once an attribute."""
-        since = 18 if op == "ReduceMax" else 13
+        since = 18 if op in ("ReduceMax", "ReduceMin") else 13
         return self(op, x, self.constant(axes)) if self.opset >= since else self(op, x, axes=axes)
 
     def pick(self, x: ir.Value, indices: int | Sequence[int]) -> ir.Value:

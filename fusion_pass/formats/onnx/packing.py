@@ -45,9 +45,8 @@ def pack(model: ir.Model, *, unspecified: bool) -> Packed:
     if not choice.plans:
         return Packed(notes=words)
     view.facts = choice.facts
-    editor, real = Editor(model, view), {}
-    for plan in choice.plans:
-        real |= _apply(editor, plan)
+    editor = Editor(model, view)
+    real = {name: mask for plan in choice.plans for name, mask in _apply(editor, plan).items()}
     editor.finish(real.values())
     Native(model).define_ops(editor := Editor(model, read_shapes(model)))
     editor.remove_dead(real.values())
@@ -56,8 +55,9 @@ def pack(model: ir.Model, *, unspecified: bool) -> Packed:
 
 def _apply(editor: Editor, plan: Plan) -> dict[str, ir.Value]:
     writer = editor.writer(plan.sites[0])
-    for node, new in detached(editor.view, plan.detached.__contains__, editor.writer):
-        editor.swap(node.output.handle, new)
+    _detach(editor, early := plan.before_keep)
+    writer.measure(plan.keep)
+    _detach(editor, plan.detached - early)
     for (node, index), tensor in plan.inputs.items():
         node.handle.replace_input_with(index, writer.write(tensor))
     for node, placement in plan.region.nodes.items():
@@ -73,6 +73,11 @@ def _apply(editor: Editor, plan: Plan) -> dict[str, ir.Value]:
     for value, tensor in plan.outputs.items():
         _put_in_its_place(editor, value.handle, writer.write(tensor))
     return real
+
+
+def _detach(editor: Editor, nodes: set[Node]) -> None:
+    for node, new in detached(editor.view, nodes.__contains__, editor.writer):
+        editor.swap(node.output.handle, new)
 
 
 def _free_of_sizes(editor: Editor, node: Node, placement: Placement) -> None:

@@ -17,6 +17,7 @@ import onnx_ir as ir
 from fusion_pass.formats.onnx.builder import Builder
 from fusion_pass.formats.onnx.editor import fresh_names
 from fusion_pass.formats.onnx.view import read_shapes, standard_opset
+from fusion_pass.graph.names import PREFIX
 from fusion_pass.graph.shapes.sizes import Size
 from fusion_pass.graph.view import SMALL, Graph, Value
 
@@ -81,7 +82,8 @@ def restate_shapes(model: ir.Model, unnamed: Collection[str] = ()) -> None:
                 value.handle.type = ir.TensorType(ir.DataType.from_numpy(value.dtype))
             known = value.dtype is not None and value.shape is not None
             sizes = list(map(stated, graph.shape(value))) if known else None
-            if sizes and value.name in unnamed and _joins_the_residual(graph, value):
+            is_unnamed = value.name in unnamed or value.name.startswith(PREFIX)
+            if sizes and is_unnamed and _joins_the_residual(graph, value):
                 sizes = [size if isinstance(size, int) else next(unused) for size in sizes]
             value.handle.shape = None if sizes is None else ir.Shape(sizes)
 

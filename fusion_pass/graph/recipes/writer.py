@@ -43,6 +43,12 @@ class Writer(Generic[T]):
     def bind(self, recipe: Recipe, value: T) -> None:
         self._written[recipe] = value
 
+    def measure(self, recipe: Recipe) -> None:
+        """From now on its sizes are read off it, which takes fewer nodes than working them out."""
+        shape = self._sizes[recipe.shape] = self.build("Shape", self.write(recipe))
+        for axis, size in enumerate(recipe.shape):
+            self._sizes[(size,)] = self.build.pick(shape, [axis])
+
     def write(self, recipe: Recipe) -> T:
         if recipe not in self._written:
             self._written[recipe] = self._write(recipe, [self.write(x) for x in recipe.inputs])
@@ -65,7 +71,7 @@ class Writer(Generic[T]):
                 return build.all_true(self.sizes(recipe.shape), self.sizes([recipe.amount]), label)
             case "Reshape":
                 return self._reshape(inputs[0], recipe.inputs[0].shape, recipe.shape)
-            case "Expand":
+            case "Expand" if len(inputs) == 1:
                 return build("Expand", inputs[0], self.sizes(recipe.shape))
             case "Transpose":
                 return build("Transpose", inputs[0], perm=recipe.order)
@@ -75,8 +81,10 @@ class Writer(Generic[T]):
                 return build(recipe.op, *inputs, batch_dims=axis)
             case "Slice":
                 return self._slice(inputs[0], axis, recipe.amount, recipe.shape[axis])
-            case "RowMaximum":
-                return build.with_axes("ReduceMax", inputs[0], [3])
+            case "RowMaximum" | "RowMinimum":
+                return build.with_axes(f"Reduce{recipe.op[3:6]}", inputs[0], [3])
+            case "SumBefore":
+                return build("CumSum", inputs[0], build.constant(0), exclusive=1)
             case "Cast":
                 return build.cast(inputs[0], recipe.dtype)
         return build(recipe.op, *inputs)

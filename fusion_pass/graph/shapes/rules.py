@@ -55,7 +55,7 @@ def _content(node: Node, index: int = 0) -> Array:
     return content
 
 
-def _broadcast(facts: Facts, shapes: Sequence[Shape]) -> Shape:
+def broadcast(facts: Facts, shapes: Sequence[Shape]) -> Shape:
     rank = max(map(len, shapes))
     padded = [(1,) * (rank - len(shape)) + shape for shape in shapes]
     return tuple(reduce(facts.broadcast, sizes) for sizes in zip(*padded, strict=True))
@@ -89,7 +89,7 @@ def elementwise(node: Node) -> Inferred:
         return rule(*operands)
 
     shapes = [node.graph.shape(value) for value in node.operands]
-    return Inferred(dtype, _broadcast(node.graph.facts, shapes), content)
+    return Inferred(dtype, broadcast(node.graph.facts, shapes), content)
 
 
 def _on_sizes(facts: Facts, op: str, *sizes: Size) -> Size:
@@ -261,7 +261,7 @@ def transpose(node: Node) -> Inferred:
 @infers("Expand")
 def expand(node: Node) -> Inferred:
     wanted = tuple(_natural(node, node.graph.elements(node[1])))
-    shape = _broadcast(node.graph.facts, [shape_of(node), wanted])
+    shape = broadcast(node.graph.facts, [shape_of(node), wanted])
     shape = wanted if node.attributes.get("exact") else shape  # OpenVINO's one-way broadcast
     return Inferred(
         node[0].dtype, shape, lambda: np.broadcast_to(_content(node), tuple(map(static, shape)))

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from fusion_pass.graph.shapes.rules import Inferred, infers, same_shape, shape_of
+from fusion_pass.graph.kinds import QUANTISED_ATTENTION
+from fusion_pass.graph.shapes.rules import Inferred, broadcast, infers, same_shape, shape_of
 from fusion_pass.graph.shapes.sizes import Shape, Size
 from fusion_pass.graph.view import Node, Unknown, normal_axis, static
 
@@ -14,6 +15,8 @@ _SAME_SHAPE = (
     "Gelu",
     "GroupNorm",
     "MoE",
+    "QLinearLeakyRelu",
+    "QLinearSigmoid",
     "QMoE",
     "QuickGelu",
     "RotaryEmbedding",
@@ -22,10 +25,11 @@ infers("RotaryEmbedding", "TensorScatter")(same_shape)
 infers(*(f"com.microsoft.{op}" for op in _SAME_SHAPE))(same_shape)
 
 
-@infers("com.microsoft.EmbedLayerNormalization")
+@infers("com.microsoft.EmbedLayerNormalization", "com.microsoft.QEmbedLayerNormalization")
 def embedding(node: Node) -> list[Inferred]:
     batch, length = shape_of(node)
-    embedded = Inferred(node[2].dtype, [batch, length, shape_of(node, 2)[1]])
+    table_or_scale = node[8 if ".QEmbed" in node.op else 2]
+    embedded = Inferred(table_or_scale.dtype, [batch, length, shape_of(node, 2)[1]])
     return [embedded, Inferred(np.dtype(np.int32), [batch]), embedded]
 
 
@@ -46,6 +50,11 @@ def quantised_projection(node: Node) -> Inferred:
         return Inferred(node[0].dtype, [*shape_of(node)[:-1], node.attributes["N"]])
     _, columns = shape_of(node, 1)
     return Inferred(node[2].dtype, [*shape_of(node)[:-1], columns])
+
+
+@infers("com.microsoft.QLinearAdd", "com.microsoft.QLinearMul")
+def quantised_pair(node: Node) -> Inferred:
+    return Inferred(node[0].dtype, broadcast(node.graph.facts, [shape_of(node), shape_of(node, 3)]))
 
 
 @infers("com.microsoft.QuantizeLinear", "com.microsoft.DequantizeLinear")
@@ -126,13 +135,15 @@ def quantised_embedding(node: Node) -> Inferred:
     return Inferred(node[2].dtype, [*sizes[:axis], *shape_of(node, 1), *sizes[axis + 1 :]])
 
 
-@infers("com.microsoft.Attention")
+@infers("com.microsoft.Attention", QUANTISED_ATTENTION)
 def projecting_attention(node: Node) -> list[Inferred]:
     (batch, length, _), heads = shape_of(node), node.attributes["num_heads"]
     width = projected_widths(node)[2]
-    cached = shape_of(node, 4)[3] if node.optional(4) else 0
+    is_quantised = node.op == QUANTISED_ATTENTION
+    past = node.optional(8 if is_quantised else 4)
+    cached = node.graph.shape(past)[3] if past else 0
     shapes = (batch, length, width), (2, batch, heads, cached + length, width // heads)
-    results = [Inferred(node[0].dtype, shape) for shape in shapes]
+    results = [Inferred(node[2 * is_quantised].dtype, shape) for shape in shapes]
     return results[:1] if node.attributes.get("past_present_share_buffer") else results
 
 

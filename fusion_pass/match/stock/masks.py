@@ -120,7 +120,9 @@ def _over_keys(masks: StockMasks, x: Recipe, length: Size) -> Recipe:
     return resized(x)
 
 
-def contributed_terms(masks: StockMasks, given: Value | None) -> list[Term[Recipe]]:
+def contributed_terms(
+    masks: StockMasks, given: Value | None, bias: Value | None
+) -> list[Term[Recipe]]:
     """Of ONNX Runtime's own ops, as its CPU kernels build them. `given` is the padding mask."""
     node, reader, algebra = masks.node, masks.reader, masks.reader.algebra
     added = _ZERO
@@ -159,5 +161,4 @@ def contributed_terms(masks: StockMasks, given: Value | None) -> list[Term[Recip
             offset = algebra("Where", is_early, offset, recipe.size(keys))
         causal = masks.band(offset, -1, 0)
         added = algebra("Where", causal, added, recipe.constant(np.finfo(FLOAT32).min, FLOAT32))
-    bias = node.optional(5)
     return (masks.namer.added(masks.read(bias)) if bias else []) + masks.namer.added(added)

@@ -1,10 +1,13 @@
-"""Reads nodes that are attention already: the standard op, and two of ONNX Runtime's own."""
+"""Reads nodes that are attention already: the standard op, and ONNX Runtime's own."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from functools import partial
 
-from fusion_pass.graph.kinds import GROUPED
+import numpy as np
+
+from fusion_pass.graph.kinds import GROUPED, QUANTISED_ATTENTION
 from fusion_pass.graph.recipes import recipe
 from fusion_pass.graph.recipes.recipe import Recipe
 from fusion_pass.graph.shapes.sizes import Shape, Size
@@ -21,8 +24,9 @@ from fusion_pass.match.stock.masks import StockMasks, contributed_terms, standar
 from fusion_pass.op.attention import Attention, Layout, Operand
 
 _MULTI_HEAD, _PROJECTING = "com.microsoft.MultiHeadAttention", "com.microsoft.Attention"
-_UNREAD = ("com.microsoft.QAttention",)
-STOCK_OPS = frozenset({"Attention", _MULTI_HEAD, _PROJECTING, GROUPED, *_UNREAD})
+# For the ops that project their own Q, K and V: which inputs are the padding mask and the past.
+_PROJECTORS = {_PROJECTING: (3, 4), QUANTISED_ATTENTION: (5, 8)}
+STOCK_OPS = frozenset({"Attention", _MULTI_HEAD, GROUPED, *_PROJECTORS})
 _ROLES = ("bhid", "bhjd", "bhje")
 _CONTRIBUTED = {"mask_filter_value", "num_heads", "scale", "unidirectional"}
 _UNDERSTOOD = {
@@ -31,6 +35,7 @@ _UNDERSTOOD = {
         *("qk_matmul_output_mode", "right_window_size", "scale", "softcap", "softmax_precision"),
     },
     _MULTI_HEAD: _CONTRIBUTED,
+    QUANTISED_ATTENTION: {*_CONTRIBUTED, "do_rotary", "past_present_share_buffer"},
     _PROJECTING: {
         *_CONTRIBUTED,
         *("do_rotary", "past_present_share_buffer", "qkv_hidden_sizes", "rotary_embedding_dim"),
@@ -48,11 +53,9 @@ class _Operands:
 def match_stock(node: Node, scope: Scope) -> Site:
     if node.op == GROUPED:
         return match_grouped(node, scope)
-    if node.op in _UNREAD:
-        raise Refusal(f"it is a {node.op}, which also does work that the op does not")
     require_readable(node, _UNDERSTOOD[node.op])
     graph, standard = scope.graph, node.op == "Attention"
-    operands = _projected(node) if node.op == _PROJECTING else _given(node, scope)
+    operands = _projected(node) if node.op in _PROJECTORS else _given(node, scope)
     ways = operands.ways
     q, (k, v) = ways[0][0], agreeing(ways[1], ways[2])
 
@@ -75,7 +78,9 @@ def match_stock(node: Node, scope: Scope) -> Site:
     if standard:
         terms = standard_terms(masks)
     else:
-        terms = contributed_terms(masks, node.optional(3 if node.op == _PROJECTING else 4))
+        mask = node.optional(_PROJECTORS[node.op][0] if node.op in _PROJECTORS else 4)
+        bias = None if node.op == QUANTISED_ATTENTION else node.optional(5)
+        terms = contributed_terms(masks, mask, bias)
     attention = Attention(
         q.operand, k.operand, v.operand, out.operand.layout, scale, scales, softcap, tuple(terms)
     )
@@ -109,10 +114,8 @@ def _projected(node: Node) -> _Operands:
     """Q, K and V are the columns of one product, and K's cache is stacked on V's."""
     if node.attributes.get("do_rotary") or node.attributes.get("past_present_share_buffer"):
         raise Refusal("it rotates Q and K, or shares one buffer between its past and present")
-    graph, dtype = node.graph, element_type(node[0].dtype, node[1].dtype)
-    source, weights = (recipe.existing(graph, node[index]) for index in range(2))
-    shape = (*source.shape[:2], weights.shape[1])
-    packed = recipe.make("MatMul", [source, weights], dtype, shape)
+    graph, packed = node.graph, _product(node)
+    dtype, shape = packed.dtype, packed.shape
     if bias := node.optional(2):
         packed = recipe.make("Add", [packed, recipe.existing(graph, bias)], dtype, shape)
     widths, heads = projected_widths(node), node.attributes["num_heads"]
@@ -121,7 +124,7 @@ def _projected(node: Node) -> _Operands:
         own = recipe.narrow(packed, 2, sum(widths[:index]), width)
         axes = _axes(own.shape, (shape[0], heads, shape[1], width // heads), _ROLES[index])
         ways.append(_merged_and_plain(own, Stop(node[0], axes), _ROLES[index], heads))
-    if past := node.optional(4):
+    if past := node.optional(_PROJECTORS[node.op][1]):
         both = recipe.existing(graph, past)
         for index in (1, 2):
             own = recipe.reshape(recipe.narrow(both, 0, index - 1, 1), both.shape[1:])
@@ -130,6 +133,26 @@ def _projected(node: Node) -> _Operands:
     present = recipe.concat([recipe.reshape(x, (1, *x.shape)) for x in halves], axis=0)
     presents = [(value, present) for value in node.outputs[1:] if is_used(value)]
     return _Operands(ways, ways[1][-1].sizes[2] - shape[1], presents)
+
+
+def _product(node: Node) -> Recipe:
+    """Of the input and the weights. In 8 bits it is spelled as ONNX Runtime's quantiser would."""
+    read = partial(recipe.existing, node.graph)
+    source, weights = read(node[0]), read(node[1])
+    shape = (*source.shape[:2], weights.shape[1])
+    if node.op == _PROJECTING:
+        return recipe.make(
+            "MatMul", [source, weights], element_type(source.dtype, weights.dtype), shape
+        )
+    if node[2].dtype != FLOAT32:
+        raise Refusal("it is quantised, and not computed in float32")
+    zeros = [
+        read(given) if (given := node.optional(index)) else recipe.constant(0, x.dtype)
+        for index, x in ((6, source), (7, weights))
+    ]
+    sums = recipe.make("MatMulInteger", [source, weights, *zeros], np.dtype(np.int32), shape)
+    scale = recipe.make("Mul", [read(node[3]), read(node[4])], FLOAT32, read(node[4]).shape)
+    return recipe.make("Mul", [recipe.cast(sums, FLOAT32), scale], FLOAT32, shape)
 
 
 def _after(past: Recipe, ways: list[Access]) -> list[Access]:

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 
 from fusion_pass.graph.recipes import recipe
-from fusion_pass.graph.recipes.expressions import BATCH, KEY, Algebra, varies
+from fusion_pass.graph.recipes.expressions import KEY
 from fusion_pass.graph.recipes.recipe import Recipe
 from fusion_pass.graph.shapes.facts import Facts
 from fusion_pass.graph.shapes.sizes import Shape, Size, product
-from fusion_pass.graph.view import BOOL, FLOAT32, INT64
+from fusion_pass.graph.view import BOOL, INT64, Value
 from fusion_pass.match.layouts.axes import inverse
-from fusion_pass.op.decomposition import number
-from fusion_pass.op.packed import unpacked
+from fusion_pass.op.packed import ABSENT, unpacked
 from fusion_pass.passes.packing.tokens import Tokens
 
 
@@ -47,24 +47,70 @@ class Batch:
         """Each token's place in row-major order."""
         return _numbers(self.size, self.length)
 
-    def packed(self, x: Recipe, tokens: Tokens, places: Recipe) -> Recipe:
-        """The tokens at `places`, which is [1, count]."""
-        rows = by_token(x, tokens)
+    def filled_by(self, mask: Recipe, tensors: Iterable[tuple[Recipe, Tokens]]) -> Recipe:
+        """A mask as [batch, length]. Broadcasting it against the tensors that gave the batch its
+        sizes takes fewer nodes than working those out."""
+        mask = as_matrix(mask)
+        for x, tokens in tensors:
+            shape = tuple(
+                map(
+                    self.facts.stretched,
+                    zip(mask.shape, (tokens.batch, tokens.length), strict=True),
+                )
+            )
+            if (
+                x.shape == (tokens.batch, tokens.length)
+                and self.holds(tokens)
+                and shape != mask.shape
+            ):
+                mask = recipe.make(
+                    "Expand", [mask, recipe.make("Shape", [x], INT64, (2,))], BOOL, shape
+                )
+        if mask.op == "Expand" and self.is_whole(Tokens(1, mask.shape[1], 0, mask.shape[0])):
+            return mask.remade(mask.inputs, (self.size, self.length))
+        return recipe.expand(mask, (self.size, self.length))
+
+
+class Packer:
+    def __init__(self, batch: Batch, keep: Recipe) -> None:
+        """`keep` is [batch, length]."""
+        self._batch, self._keep = batch, keep
+        self._count = batch.facts.axis(Value("", None), 0)  # which no node needs to compute
+        ones = recipe.cast(recipe.reshape(keep, [product(keep.shape)]), INT64)
+        self._places = recipe.make("NonZero", [ones], INT64, (1, self._count))
+        self._rows = recipe.reshape(recipe.make("SumBefore", [ones], INT64, ones.shape), keep.shape)
+
+    def operand(self) -> Recipe:
+        """The op's slots."""
+        return recipe.reshape(self._slots(self._keep), self._batch.shape)
+
+    def _slots(self, where: Recipe) -> Recipe:
+        return recipe.make("Where", [where, self._rows, ABSENT], INT64, self._rows.shape)
+
+    def packed(self, x: Recipe, tokens: Tokens) -> Recipe:
+        rows, places = by_token(x, tokens), self._places
         batch, length, *rest = rows.shape
-        if not self.is_whole(tokens) and product(rest) == 1:
-            rows = recipe.expand(rows, [batch := self.size, length := self.length, *rest])
-        elif not self.is_whole(tokens):  # its own rows' numbers broadcast more cheaply
-            own = Tokens(KEY, length, None if batch == 1 else BATCH, batch)
-            places = recipe.reshape(self.packed(_numbers(batch, length), own, places), places.shape)
-        rows = recipe.gather(recipe.reshape(rows, [batch * length, *rest]), places, 0)
+        if not self._batch.is_whole(tokens) and product(rest) == 1:
+            batch, length = self._keep.shape
+            rows = recipe.expand(recipe.reshape(rows, rows.shape[:2]), (batch, length))
+        elif not self._batch.is_whole(tokens):  # its own rows' numbers broadcast more cheaply
+            numbers = recipe.reshape(_numbers(batch, length), (batch, length))
+            places = self.packed(numbers, Tokens(1, length, 0, batch))
+        rows = recipe.reshape(rows, [batch * length, *(n for n in rest if n != 1)])
+        rows = recipe.reshape(recipe.gather(rows, places, 0), [1, self._count, *rest])
+        return from_tokens(rows, tokens)
+
+    def unpacked(self, x: Recipe, tokens: Tokens, where: Recipe) -> Recipe:
+        """`x` has its padded shape, but will be packed. Tokens outside the mask become zeros."""
+        x = x.remade((), tokens.resized(x.shape, self._count))
+        rows = by_token(x, replace(tokens, length=self._count, batch=1))
+        rows = unpacked(recipe.reshape(rows, rows.shape[1:]), self._slots(where))
         return from_tokens(rows, tokens)
 
 
-def padded(x: Recipe, tokens: Tokens, slots: Recipe) -> Recipe:
-    """The inverse of `Batch.packed`, with zeros for the tokens that have no slot."""
-    count = x.shape[tokens.axis]
-    rows = by_token(x, Tokens(tokens.axis, count, tokens.batch_axis, 1, tokens.batch_first))
-    return from_tokens(unpacked(recipe.reshape(rows, rows.shape[1:]), 0, slots), tokens)
+def as_matrix(mask: Recipe) -> Recipe:
+    """From [batch, 1, 1, length]."""
+    return recipe.reshape(mask, mask.shape[::3])
 
 
 def by_token(x: Recipe, tokens: Tokens) -> Recipe:
@@ -92,21 +138,3 @@ def _order(tokens: Tokens, rank: int) -> list[int]:
 
 def _numbers(batch: Size, length: Size) -> Recipe:
     return recipe.reshape(recipe.positions(KEY, batch * length), (batch, 1, 1, length))
-
-
-def anywhere(algebra: Algebra, mask: Recipe, axis: int = KEY) -> Recipe:
-    """Whether a mask of four axes holds somewhere along one of them."""
-    if not varies(mask, axis):
-        return mask
-    order = [KEY if i == axis else axis if i == KEY else i for i in range(4)]
-    most = recipe.row_maximum(recipe.transpose(recipe.cast(mask, FLOAT32), order))
-    return algebra("Less", number(0), recipe.transpose(most, order))
-
-
-def slots_of(algebra: Algebra, keep: Recipe) -> Recipe:
-    """The op's operand, from a mask of the batch's shape."""
-    assert keep.dtype == BOOL
-    ones = recipe.cast(recipe.reshape(keep, [product(keep.shape)]), INT64)
-    counts = recipe.make("CumSum", [ones, recipe.size(0)], INT64, ones.shape)
-    slots = algebra("Sub", algebra.plain("Mul", counts, ones, dtype=INT64), recipe.size(1))
-    return recipe.reshape(slots, keep.shape)

@@ -47,8 +47,8 @@ def choose(graph: Graph, ops: Ops, *, unspecified: bool) -> Choice:
 
 
 def _choose(graph: Graph, ops: Ops, checks: list[Recipe], unspecified: bool) -> Choice:
-    levels = DECLARED if unspecified else PROVED
-    found, refused = families(graph, ops, levels)
+    level = DECLARED if unspecified else PROVED
+    found, refused = families(graph, ops, level)
     plans: list[Plan] = []
     reasons = {**refused}
     for family in found:
@@ -59,7 +59,7 @@ def _choose(graph: Graph, ops: Ops, checks: list[Recipe], unspecified: bool) -> 
         if not region.nodes:
             continue
         try:
-            plan = make_plan(graph, family, region, levels, checks)
+            plan = make_plan(graph, family, region, level, checks)
             if any(_touch(plan, other) for other in plans):
                 raise Unknown("its tensors meet those of another padded batch")
             plans.append(plan)

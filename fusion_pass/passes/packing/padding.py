@@ -22,16 +22,10 @@ _MODEST = 1000  # a bias no larger than this neither hides a key nor brings one 
 _MOVES = RESHAPES | {"Cast", "Expand", "Gather", "Slice", "Tile", "Transpose"}
 
 
-@dataclass(frozen=True)
-class Levels:
-    """For what a site's masks add to a key's scores, whatever the query."""
-
-    hidden: float  # at or below this, a key is padding
-    clear: float  # beside a key above this, padding has no weight
-
-
-# The first needs no word from the user. A fill such as -10000 hides a key only from modest scores.
-PROVED, DECLARED = Levels(ABSORBING, ABSORBING / 2), Levels(-9000, -4000)
+# A key is padding if the masks add no more than this to its scores, and it has no weight beside a
+# key that gains half as much more. A fill such as -10000 proves that only for modest scores, so the
+# second level needs the user's word.
+PROVED, DECLARED = ABSORBING, -9000.0
 
 
 @dataclass(frozen=True)
@@ -42,7 +36,7 @@ class Padding:
     offsets: tuple[Recipe, ...]  # that holds only in a sequence where these are 0
 
 
-def padding_of(node: Node, attention: Attention[Value], levels: Levels) -> Padding | None:
+def padding_of(node: Node, attention: Attention[Value], level: float) -> Padding | None:
     """None if it has no mask for the keys alone. Raises Unknown if that mask proves nothing."""
     algebra = Algebra(node.graph.facts)
     terms = attention.map(partial(recipe.existing, node.graph)).map(with_four_axes).terms
@@ -59,24 +53,24 @@ def padding_of(node: Node, attention: Attention[Value], levels: Levels) -> Paddi
         raise Unknown(f"{node} has no room for packed tokens")
     first = parts.index(used[0])
     for index, (term, part) in enumerate(zip(terms, parts, strict=True)):
-        _require_harmless(node, term, part, levels, is_later=index >= first)
+        _require_harmless(node, term, part, level, is_later=index >= first)
     sizes = [abs(x.number) for x in origin if x.number is not None] + [-x.fill for x in used]
     is_given = any(x.dtype is not None and x.dtype.kind == "f" for x in inputs) and not any(
-        1 < size < -levels.hidden for size in sizes
+        1 < size < -level for size in sizes
     )
-    if not is_given and max(sizes) < -levels.hidden:
+    if not is_given and max(sizes) < -level:
         raise Unknown(f"the mask of {node} is too weak to prove that padding has no weight")
     offsets = tuple(x.offset for x in terms if x.offset and _is_banded(x))
     return Padding(gain, inputs, any(map(_is_banded, terms)), offsets)
 
 
-def upstream(values: Iterable[Value]) -> set[Value]:
+def upstream(values: Iterable[Value], *, through_shapes: bool = False) -> set[Value]:
     """These, and the tensors whose data reaches them."""
     found, stack = set(), list(values)
     while stack:
-        if (value := stack.pop()) not in found:
-            found.add(value)
-            stack += data_read_by(value.producer) if value.producer else ()
+        if (value := stack.pop()) not in found and (node := value.producer):
+            stack += data_read_by(node) + node.operands * through_shapes
+        found.add(value)
     return found
 
 
@@ -99,7 +93,7 @@ def _is_banded(term: Term[Recipe]) -> bool:
 
 
 def _require_harmless(
-    node: Node, term: Term[Recipe], part: Term[Recipe], levels: Levels, *, is_later: bool
+    node: Node, term: Term[Recipe], part: Term[Recipe], level: float, *, is_later: bool
 ) -> None:
     """The rest of a term must neither hide a query's own key, nor bring a padded one back."""
     if term.mask and term.mask is not part.mask and not _is_true(term.mask):
@@ -112,7 +106,7 @@ def _require_harmless(
         raise Unknown(f"in {node}, a query may not see its own key")
     overwrites = term.action is Action.FLOOR or (term.action is Action.REPLACE and _is_banded(term))
     adds_instead = term.action is Action.ADD and _is_banded(term) and part.bias
-    if (is_later and (overwrites or adds_instead) and term.fill > levels.hidden) or term.fill > 0:
+    if (is_later and (overwrites or adds_instead) and term.fill > level) or term.fill > 0:
         raise Unknown(f"in {node}, another mask may outweigh the padding's")
 
 

@@ -20,7 +20,8 @@ from fusion_pass.graph.shapes.sizes import Size, evaluate, product
 from fusion_pass.graph.shapes.slicing import cuts
 from fusion_pass.graph.view import BOOL, INT64, Node, Unknown, Value, normal_axis, static
 from fusion_pass.match.layouts.axes import RESHAPES
-from fusion_pass.passes.packing.batch import Batch, anywhere, by_token, from_tokens
+from fusion_pass.passes.packing.batch import Batch, by_token, from_tokens
+from fusion_pass.passes.packing.keep import anywhere
 from fusion_pass.passes.packing.padding import upstream
 from fusion_pass.passes.packing.tokens import Tokens, by_label, place
 
@@ -78,8 +79,8 @@ def _where(x: Reading, mask: Value, tokens: Tokens, *, is_zero: bool) -> Recipe:
     if not x.batch.holds(tokens):
         raise Unknown
     with suppress(Unknown, LookupError):
-        while mask.producer and mask.producer.op in copies:
-            mask, tokens = mask.producer[0], place(mask.producer, mask, tokens).inputs[0]
+        while (node := mask.producer) and node.op in copies:
+            mask, tokens = node[0], place(node, mask, tokens).inputs[0]
     rows = by_token(x.early(mask), tokens)
     width = product(rows.shape[2:])
     # Any factor would do, but one that is not a mask would only keep every token in.

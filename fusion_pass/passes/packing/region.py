@@ -20,6 +20,8 @@ from fusion_pass.passes.packing.padding import data_read_by
 from fusion_pass.passes.packing.readers import READERS, Reading
 from fusion_pass.passes.packing.tokens import Placement, Tokens, place
 
+_LOOKUPS = ("Gather", "DequantizeLinear")  # which cost no more than packing their result would
+
 
 @dataclass
 class Region:
@@ -56,14 +58,15 @@ class _Search:
     ) -> None:
         self._graph, self._batch, self._unspecified = graph, batch, unspecified
         self._region, self.placed = Region(left_out=left_out), {**sites}
-        self._sites, self._late = list(sites), set()  # type: list[Node], set[Value]
+        self._sites = sites
+        self._late: set[Value] = set()
         for node in graph.all_nodes():
             if node in sites or node.subgraphs or not self._late.isdisjoint(data_read_by(node)):
                 self._late.update(node.outputs)
         self._spread()
         for site in sites:
             if self._origins(site, 0).isdisjoint(self._origins(site, 2)):
-                left_out[site] = f"in {site}, the queries and the values are of different tokens"
+                left_out[site] = f"{site} is not proved to have one set of tokens in Q and V"
 
     def _spread(self) -> None:
         queue = list(self.placed)
@@ -79,7 +82,8 @@ class _Search:
             value = node[index]
             # Token ids and masks are the cheapest tensors to pack, so the region starts there.
             is_wide = is_float(value.dtype) or product(tokens.others(self._graph.shape(value))) != 1
-            if value.producer and is_wide and self._varies(tokens):
+            is_looked_up = value.producer and value.producer.op in _LOOKUPS and tokens.length != 1
+            if value.producer and is_wide and (self._varies(tokens) or is_looked_up):
                 yield value.producer, value, tokens
         for value, tokens in self.placed[node].outputs.items():
             yield from ((reader, value, tokens) for reader in value.readers)
@@ -100,10 +104,11 @@ class _Search:
 
     def decide(self, node: Node) -> None:
         """Once all later nodes are decided."""
-        region, readers = self._region, {}
+        region = self._region
+        if node in region.left_out:
+            return
+        readers: dict[tuple[Node, int], Recipe] = {}
         try:
-            if node in region.left_out:
-                return
             if node.op in DYNAMIC_RANGE and not self._unspecified:
                 raise Unknown(f"{node} takes its range from the padding too")
             for value, tokens in self.placed[node].outputs.items():

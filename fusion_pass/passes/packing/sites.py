@@ -14,7 +14,7 @@ from fusion_pass.graph.view import Graph, Node, Unknown, Value
 from fusion_pass.op.attention import Attention, Layout
 from fusion_pass.passes.packing.batch import Batch
 from fusion_pass.passes.packing.links import Labels, Links
-from fusion_pass.passes.packing.padding import Levels, Padding, padding_of
+from fusion_pass.passes.packing.padding import Padding, padding_of
 from fusion_pass.passes.packing.tokens import Placement, Tokens, linked
 
 
@@ -27,14 +27,14 @@ class Family:
 
 
 def families(
-    graph: Graph, ops: Mapping[Node, Attention[Value]], levels: Levels
+    graph: Graph, ops: Mapping[Node, Attention[Value]], level: float
 ) -> tuple[list[Family], dict[Node, str]]:
     """Also, why each other op that has a mask for its keys is in none."""
     found: list[Family] = []
     refused = {}
     for node, attention in ops.items():
         try:
-            if padding := padding_of(node, attention, levels):
+            if padding := padding_of(node, attention, level):
                 if node.graph is not graph:
                     raise Unknown(f"{node} lies inside a subgraph")
                 _join(found, node, attention, padding)

@@ -66,7 +66,9 @@ def linked(node: Node, found: Links, labels: Labels, tokens: Tokens) -> Placemen
     inputs = {i: by_label(node, node[i], own, labels, tokens) for i, own in found.inputs.items()}
     used = [x for x in node.outputs if (x.consumers or x.is_output) and x.shape != ()]
     outputs = {x: by_label(node, x, found.output, labels, tokens) for x in used}
-    placement = Placement(*({k: x for k, x in own.items() if x} for own in (inputs, outputs)))  # type: ignore[attr-defined]
+    placement = Placement(
+        {i: x for i, x in inputs.items() if x}, {k: x for k, x in outputs.items() if x}
+    )
     if not placement.inputs or len(placement.outputs) < len(used):
         raise Unknown
     return placement

@@ -236,7 +236,7 @@ def test_unspecified_padding_does_not_excuse_a_wrong_real_row(target, monkeypatc
         fusion_pass.fuse(decoder()[0], target, unspecified_padding=True)
 
 
-@pytest.mark.parametrize("target", [None, "native", "openvino"])
+@pytest.mark.parametrize("target", ["openvino", "openvino-gpu"])
 def test_other_targets_refuse_unspecified_padding(target):
     with pytest.raises(fusion_pass.OptionError, match="onnx and ort"):
         fusion_pass.fuse(plain_attention(), target, unspecified_padding=True)

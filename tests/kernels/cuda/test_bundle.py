@@ -11,6 +11,7 @@ import pytest
 from fusion_pass.kernels.cuda.driver import gpus
 from fusion_pass.verify.samples import Trial
 from models import exported, full_sized
+from models.encoder import Encoder
 from tests.bundle.support import bundle
 from tests.kernels.harness import has_cuda
 from tests.support import accepted_feed, assert_close, run
@@ -54,3 +55,8 @@ def test_long_sequences_with_every_tiling(tmp_path):
     model = full_sized.encoder("float16", layers=1, width=128, heads=2)
     trials = [*TRIALS, Trial(66, 384, "right"), Trial(66, 512, "left"), Trial(1, 2000, "none")]
     assert_needs_no_compiler(model, trials, 2e-2, tmp_path)
+
+
+def test_a_packed_model(tmp_path):
+    e = Encoder()
+    assert_needs_no_compiler(e.net.model(e.net.Gather(e.hidden, 0, axis=1)), TRIALS, 1e-4, tmp_path)

@@ -163,3 +163,20 @@ def test_a_decoder_with_lengths_of_its_own_agrees(tmp_path, trial):
     feed = accepted_feed(model, trial)
     got, _ = on_gpu(fusion_pass.fuse(model, verify=False).model, feed, tmp_path / "a.onnx")
     assert_close(got, run(model, feed), 1e-4)
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["bert.dynamo.sdpa.tf5", "llama.dynamo.sdpa.fp16.tf5", "modernbert.torchscript.eager.tf4"],
+)
+@pytest.mark.parametrize(
+    "trial", [Trial(3, 19, "left"), Trial(2, 40, "right"), Trial(2, 9, "none")]
+)
+def test_a_packed_export_gives_what_it_does_on_the_cpu(tmp_path, name, trial):
+    model = exported.load(name)
+    packed, feed = (
+        fusion_pass.fuse(model, verify=False, unspecified_padding=True).model,
+        accepted_feed(model, trial),
+    )
+    got, _ = on_gpu(packed, feed, tmp_path / "a.onnx")
+    assert_close(got, run(packed, feed), 2e-2 if "fp16" in name else 1e-4)

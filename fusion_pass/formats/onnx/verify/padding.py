@@ -17,7 +17,7 @@ from fusion_pass.graph.view import Feed
 
 class Padding:
     def __init__(self, proto: onnx.ModelProto, masks: Mapping[str, str]) -> None:
-        """`masks` names, for some outputs, a tensor of the model that holds at their real tokens."""
+        """`masks` names, for some outputs, the tensor that is true at their real tokens."""
         model = to_ir(proto, "the model")
         values = {value.name: value for value in defined_in(model.graph)}
         model.graph.outputs[:] = [values[name] for name in dict.fromkeys(masks.values())]
