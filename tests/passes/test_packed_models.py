@@ -116,7 +116,10 @@ def test_the_runtimes_own_fusions_survive(tmp_path, name):
 def test_two_towers_are_packed_each_by_its_own_mask():
     towers = Encoder(), Encoder(sizes=("questions", "words"))
     models = [e.net.model(e.net.Gather(e.hidden, 0, axis=1)) for e in towers]
-    models = [onnx.shape_inference.infer_shapes(model) for model in models]
+    for model in models:  # merging needs a rank
+        model.graph.output[0].type.tensor_type.shape.dim.extend(
+            [onnx.TensorShapeProto.Dimension()] * 2
+        )
     source = onnx.compose.merge_models(models[0], onnx.compose.add_prefix(models[1], "b_"), [])
     feed = FEEDS[0] | {f"b_{name}": x for name, x in FEEDS[6].items()}
     assert packed_sites(checked(source, [feed])) == 4
