@@ -12,7 +12,7 @@ from fusion_pass.formats.choice import TARGETS, open_draft
 from fusion_pass.formats.draft import Draft, PackingFailure, SiteFailure
 from fusion_pass.formats.sources import ModelSource, name_of
 from fusion_pass.graph.view import Graph
-from fusion_pass.match.describe import describe
+from fusion_pass.match.describe import dense_notes, describe
 from fusion_pass.match.site import Miss, Site
 from fusion_pass.match.sites import find_sites
 from fusion_pass.op import precision
@@ -84,7 +84,7 @@ def analyse(
     found = [site for site in found if not draft.is_settled(site.anchor)]
     for index, reason in (failed or {}).items():
         found[index] = Miss(found[index].anchor, reason)
-    report = Report(name_of(source), draft.target, [_entry(site) for site in found])
+    report = Report(name_of(source), draft.target, [_entry(site, draft) for site in found])
     if count := draft.fused_already:
         report.notes.append(
             f"the {count} fused ops that it has already are left as they are, precision too"
@@ -94,12 +94,13 @@ def analyse(
     return Analysis(draft, [site for site in found if isinstance(site, Site)], report)
 
 
-def _entry(site: Site | Miss) -> SiteReport:
+def _entry(site: Site | Miss, draft: Draft) -> SiteReport:
     if isinstance(site, Miss):
         return SiteReport(site.anchor.name, fused=False, reason=site.reason)
-    return SiteReport(
-        site.anchor.name, fused=True, description=describe(site.attention), notes=[*site.notes]
-    )
+    notes, dense = [*site.notes, *dense_notes(site)], draft.is_dense(site)
+    if dense and not site.is_dense:
+        notes.append("its masks become one tensor of Sq × Sk, as the stock op takes no other form")
+    return SiteReport(site.anchor.name, True, description=describe(site), notes=notes, dense=dense)
 
 
 def run(source: ModelSource, options: Options, progress: Progress = silent) -> tuple[Any, Report]:

@@ -27,6 +27,7 @@ class SiteReport:
     largest_score: float | None = None
     notes: list[str] = field(default_factory=list)
     packed: bool = False  # it and the ops round it skip the padded tokens
+    dense: bool = False  # it still reads a mask or a bias that grows as Sq × Sk
 
 
 @dataclass

@@ -39,6 +39,9 @@ class Draft(Protocol):
     def obstacle(self, site: Site) -> str | None:
         """Why the target cannot take it, if it cannot."""
 
+    def is_dense(self, site: Site) -> bool:
+        """Whether the target would give it a mask or a bias of Sq × Sk."""
+
     def is_settled(self, anchor: Node) -> bool:
         """Whether a site is one of those that `fused_already` counts."""
 

@@ -38,6 +38,7 @@ ELEMENTWISE: dict[str, Callable[..., Any]] = COMPARISONS | {
     "Log": np.log,
     "Max": lambda *xs: reduce(np.maximum, xs),
     "Min": lambda *xs: reduce(np.minimum, xs),
+    "Mod": np.mod,  # on integers, with the divisor's sign
     "Mul": np.multiply,
     "Neg": np.negative,
     "Not": np.logical_not,

@@ -11,9 +11,9 @@ enum class Type { f32, f16, bf16, boolean, i64, i8 };
 enum class Precision { fp32, fast, bf16, fp16 };
 
 // What a term does with its fill value. The numbers are stored in models.
-enum class Action { add = 0, replace = 1, floor = 2 };
+enum class Action { add = 0, replace = 1, floor = 2, zero = 3 };
 
-constexpr int kMaxTerms = 8;
+constexpr int kMaxTerms = 8, kMaxIndexed = 3;
 constexpr Index kUnbounded = Index{1} << 60;  // a band's open side
 
 // What the back ends skip keys by; see "Skipping" in docs/op.md.
@@ -50,6 +50,9 @@ struct View {
   const char* row(Index batch, Index head, Index index) const {
     return data + batch * batch_stride + head * head_stride + index * row_stride;
   }
+  Index column(Index batch, Index index) const {
+    return *reinterpret_cast<const Index*>(row(batch, 0, 0) + index * column_stride);
+  }
   Index integer(Index batch, Index index = 0) const {
     return *reinterpret_cast<const Index*>(row(batch, 0, index));
   }
@@ -63,6 +66,16 @@ struct Term {
   bool absolute = false;  // the slopes multiply |key - diagonal|
   Action action = Action::add;
   float fill = 0;
+  int indexing = -1;  // its place among the problem's, if it has one
+};
+
+// A key is kept only if least <= labels <= most. The table is one more bias, or a mask if it is
+// boolean, whose element is at row_index + key_index. It has three rows if the band picks among
+// them instead of dropping keys: for those before it, inside it and after it.
+struct Indexing {
+  View labels, least, most, table, row_index, key_index;
+  Index elements = 0;  // in a row of the table
+  bool regions = false;
 };
 
 struct Problem {
@@ -76,7 +89,13 @@ struct Problem {
   Precision precision = Precision::fp32;
   int term_count = 0;
   Term terms[kMaxTerms];
+  Indexing indexings[kMaxIndexed];
 
+  bool zeroes_weights() const {
+    for (int t = 0; t < term_count; ++t)
+      if (terms[t].action == Action::zero) return true;
+    return false;
+  }
   Index keys_of(Index entry) const { return lengths ? lengths.integer(entry) : keys; }
   bool has_no_output() const { return !batch || !group || !queries || !value_size; }
 };

@@ -35,9 +35,6 @@ struct Step {
   Index rotated = 0, table_rows = 0;
   Extent query, key, value;
 
-  Index slot(Index entry, Index place) const {
-    return *reinterpret_cast<const Index*>(slots.row(entry, 0, 0) + place * slots.column_stride);
-  }
   Index position(Index entry, Index row) const {
     return positions ? positions.integer(entry, row) : row;
   }

@@ -17,7 +17,8 @@ class Masks(Enum):
 
     OPAQUE = auto()  # as the tensors that they are
     NAMED = auto()  # in parts, such as a causal band and key padding
-    CHECKED = auto()  # likewise, and a run fails if a mask of one column would be stretched
+    INDEXED = auto()  # likewise, with labels and tables for what would be Sq × Sk
+    CHECKED = auto()  # in parts, and a run fails if a mask of one column would be stretched
 
 
 class Refusal(Exception):
@@ -43,6 +44,17 @@ class Site:
     def output(self) -> Value:
         """The tensor of the source that the op's result replaces."""
         return self.replacements[0][0]
+
+    @property
+    def dense_tensors(self) -> list[Recipe]:
+        """The masks and biases that grow as Sq × Sk."""
+        at_least = self.anchor.graph.facts.at_least
+        wide = (x for x in self.attention.extras if len(x.shape) == 4)
+        return [x for x in wide if not any(at_least(1, size) for size in x.shape[2:])]
+
+    @property
+    def is_dense(self) -> bool:
+        return bool(self.dense_tensors)
 
     @property
     def caches(self) -> dict[Value, Value]:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from fusion_pass.errors import FusionPassError, our_bug
-from fusion_pass.graph.view import Graph, Unknown, Value
+from fusion_pass.graph.view import Graph, Node, Unknown, Value
 from fusion_pass.match.scope import Scope
 from fusion_pass.match.site import Masks, Miss, Refusal, Site
 from fusion_pass.match.softmax_site import match_softmax
@@ -27,6 +27,7 @@ def find_sites(
     claimed: set[Value] = set()
     for node in graph.all_nodes():
         if node.op != "Softmax" and node.op not in STOCK_OPS:
+            found += [Miss(node, reason)] if (reason := _why_not_read(node)) else []
             continue
         if node.graph not in scopes:
             scopes[node.graph] = Scope(node.graph, claimed, masks)
@@ -46,6 +47,18 @@ def find_sites(
             scope.claim(site)
             found.append(site)
     return found
+
+
+def _why_not_read(node: Node) -> str | None:
+    """For an op that is some other kind of softmax or attention."""
+    name = node.op.rpartition(".")[2]
+    if "Softmax" not in name and "Attention" not in name and name != "Hardmax":
+        return None
+    if name.startswith(("QLinear", "QOrdered")):
+        return f"it is a {name}, whose probabilities are quantised, and the op would not round them"
+    if name in ("Hardmax", "LogSoftmax"):
+        return f"it is a {name}, and attention weighs by a plain softmax"
+    return f"it is a {node.op}, which this release does not read"
 
 
 def _with_step(site: Site, scope: Scope, obstacle: Obstacle) -> Site:

@@ -16,12 +16,13 @@ from fusion_pass.graph.shapes.contraction import Contraction, contraction
 from fusion_pass.graph.shapes.sizes import Shape, Size
 from fusion_pass.graph.view import FLOAT32, HALVES, DType, Graph, Node, Unknown, Value
 from fusion_pass.match.layouts.access import Access, agreeing, origins, way_to_write, ways_to_read
-from fusion_pass.match.layouts.axes import Axes, Axis, Piece, fit, flatten, is_plain, span
+from fusion_pass.match.layouts.axes import Axes, Axis, Piece, fit, flatten, is_plain, scatter, span
 from fusion_pass.match.layouts.roles import Roles, axes_of, readings
 from fusion_pass.match.masks.terms import TermNamer
 from fusion_pass.match.scope import Scope
 from fusion_pass.match.scores.chain import Step, path_to_product, paths_from_product
-from fusion_pass.match.scores.folding import Scores, fold_probabilities, fold_scores, times
+from fusion_pass.match.scores.folding import ONE, Scores, fold_scores, times
+from fusion_pass.match.scores.probabilities import absorbed_sums, fold_probabilities
 from fusion_pass.match.site import Refusal, Site
 from fusion_pass.op.attention import MAX_TERMS, Action, Attention, Operand, Term
 
@@ -96,6 +97,8 @@ def _match(core: _Core, roles: Roles, scope: Scope) -> tuple[_Merit, Site]:
     _require_attention(core, roles, scope)
     coarsest, dtype = _types(core, roles)
     scores = _folded(core, roles, scope, coarsest)
+    if core.softmax.attributes.get("absorbs"):
+        scores = absorbed_sums(scores)
     accesses, replacement = _accesses(core, roles, scope, scores, dtype)
     attention = _described(core, scores, accesses)
     site = Site(
@@ -105,6 +108,7 @@ def _match(core: _Core, roles: Roles, scope: Scope) -> tuple[_Merit, Site]:
         replacements=((accesses.output.stop.value, replacement),),
         last_product=core.second,
         early_scale=accesses.query.stop.scale * accesses.key.stop.scale,
+        notes=scores.notes,
         safe=scores.safe or scores.nan_guard or scores.sinks is not None,
         has_wide_scores=core.first.output.dtype == FLOAT32,
     )
@@ -156,18 +160,35 @@ def _accesses(
 
     value_axes, output_axes = _second_axes(graph, last, second, core.side, scores)
     values = ways_to_read(scope, core.value, value_axes, "bhje", dtype, scales=False)
+    if scores.key_factor is not ONE:
+        factor = recipe.transpose(scores.reader.reuse(scores.key_factor), [0, 1, 3, 2])
+        scaled = _times(scores, values[-1].operand.tensor, factor)
+        values = [replace(values[-1], operand=Operand(scaled), sizes=scaled.shape)]
     key, value = agreeing(ways(1 - roles.query, "bhjd"), values)
     sizes = tuple(span(tuple(p for p in flatten(output_axes) if p.role == role)) for role in "bhie")
     query = _with_heads(ways(roles.query, "bhid"), sizes[1])
     if key.sizes[2] == 1 and value.sizes[2] != 1:
         raise Refusal("it has one key but several values")
     is_plain_product = second.factor == 1 and not last.optional(2) and last.output.dtype == dtype
+    follow = is_plain_product and scores.row_factor is ONE
     output, replacement = way_to_write(
-        graph, core.softmax, last.output, output_axes, sizes, dtype, follow=is_plain_product
+        graph, core.softmax, last.output, output_axes, sizes, dtype, follow=follow
     )
+    if scores.row_factor is not ONE:
+        scaled = _times(scores, output.operand.tensor, scores.row_factor)
+        replacement = scatter(
+            scaled.remade(scaled.inputs, sizes), "bhie", output_axes, replacement.shape
+        )
     if not is_plain_product:
         replacement = _finished(graph, last, second.factor, replacement)
     return _Accesses(query, key, value, output), replacement
+
+
+def _times(scores: Scores, x: Recipe, factor: Recipe) -> Recipe:
+    algebra = scores.reader.algebra
+    return recipe.cast(
+        algebra.plain("Mul", recipe.cast(x, FLOAT32), factor, dtype=FLOAT32), x.dtype
+    )
 
 
 def _described(core: _Core, scores: Scores, accesses: _Accesses) -> Attention[Recipe]:
@@ -226,9 +247,9 @@ def _second_axes(
     """The axes of V and of the output."""
     mine, theirs = second.labels[side], second.labels[1 - side]
     summed, value = second.summed, second.operands[1 - side]
-    if len(summed) != 1 or summed not in mine or summed not in theirs:
-        raise Refusal(f"{node} does not sum over exactly one shared axis")
-    if not scores.is_key_axis(mine.index(summed)):
+    if not summed or any(label not in mine or label not in theirs for label in summed):
+        raise Refusal(f"{node} does not sum over an axis that both operands have")
+    if not scores.is_key_axis(*map(mine.index, summed)):
         raise Refusal(f"{node} sums over another axis than the one that is normalised")
     known: dict[str, Axis] = dict(zip(mine, scores.axes, strict=True))
     shape = dict(zip(second.result, graph.shape(node.output), strict=True))
@@ -278,7 +299,7 @@ def _terms(scores: Scores, keys: Size) -> tuple[Term[Recipe], ...]:
             terms += namer.replaced(change.tensor, change.fill)
         else:
             terms.append(Term(action=Action.FLOOR, fill=change.fill))
-    return tuple(terms)
+    return (*terms, *namer.replaced(scores.kept, 0.0, Action.ZERO))
 
 
 def _keeping_sizes(

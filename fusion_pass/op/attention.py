@@ -19,6 +19,7 @@ U = TypeVar("U")
 
 Precision = Literal["fp32", "fast", "bf16", "fp16"]
 MAX_TERMS = 8
+MAX_INDEXED = 3  # terms with labels or a table
 ABSORBING = -1e30  # adding this to a score gives the same as putting it in the score's place
 STEP_FIELDS = frozenset(
     {"rotated", "interleaved", "cos", "sin", "positions", "past_key", "past_value", "cache"}
@@ -75,6 +76,7 @@ class Action(IntEnum):
     ADD = 0  # to the score of a key that is not kept
     REPLACE = 1  # the score of a key that is not kept
     FLOOR = 2  # raises every lower score to it
+    ZERO = 3  # is not used: a key that is not kept loses its weight after the softmax
 
 
 @dataclass(frozen=True)
@@ -97,10 +99,31 @@ class Term(Generic[T]):
     action: Action = Action.ADD
     fill: float = 0.0
 
+    # A key is kept only if least <= labels <= most, as with equal segment numbers.
+    labels: T | None = None
+    least: T | None = None
+    most: T | None = None
+
+    # One more bias or mask, as a table whose last axis is read at row_index + key_index.
+    gains: T | None = None
+    keeps: T | None = None
+    row_index: T | None = None
+    key_index: T | None = None  # if it is not j itself
+    # The band drops no key, but picks the table's row: 0 before it, 1 inside it and 2 after it.
+    regions: bool = False
+
+    @property
+    def table(self) -> T | None:
+        return self.keeps if self.gains is None else self.gains
+
+    @property
+    def is_indexed(self) -> bool:
+        return self.table is not None or self.labels is not None
+
     @property
     def hides(self) -> bool:
         """Whether a key that is not kept has no weight beside one that is, whatever the scores."""
-        return self.action is not Action.FLOOR and self.fill <= ABSORBING
+        return self.action in (Action.ADD, Action.REPLACE) and self.fill <= ABSORBING
 
 
 @dataclass(frozen=True)

@@ -7,20 +7,30 @@ masks are all written from here. Everything is computed in float32.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from fusion_pass.graph.recipes import recipe
-from fusion_pass.graph.recipes.expressions import BATCH, FALSE, KEY, QUERY, TRUE, Algebra
+from fusion_pass.graph.recipes.expressions import (
+    BATCH,
+    FALSE,
+    HEAD,
+    KEY,
+    QUERY,
+    TRUE,
+    Algebra,
+    varies,
+)
 from fusion_pass.graph.recipes.recipe import Recipe
 from fusion_pass.graph.shapes.facts import Facts
-from fusion_pass.graph.shapes.sizes import Size
+from fusion_pass.graph.shapes.sizes import Size, product
 from fusion_pass.graph.view import BOOL, FLOAT32
 from fusion_pass.op.attention import Action, Attention, Term
-from fusion_pass.op.features import VERSION_1, require
+from fusion_pass.op.features import TERMS, require
 from fusion_pass.op.layouts import logical, stored, with_four_axes
 
-ACCEPTS = VERSION_1
+ACCEPTS = TERMS
 LOWEST = float(np.finfo(FLOAT32).min)
 
 
@@ -52,6 +62,8 @@ def decomposed(facts: Facts, attention: Attention[Recipe], *, guards: bool = Tru
         weights = algebra("Where", algebra.plain("IsNaN", weights, dtype=BOOL), number(0), weights)
     if attention.sinks is not None:
         weights = recipe.narrow(weights, KEY, 0, keys)
+    for term in (term for term in attention.terms if term.action is Action.ZERO):
+        weights = algebra("Where", _keep_and_gain(algebra, term, rows, keys)[0], weights, number(0))
 
     output = _grouped_product(facts, weights, value)
     if guards and not attention.nan_guard and lower_bound(attention.terms) < LOWEST:
@@ -65,7 +77,7 @@ def with_terms(
     algebra: Algebra, scores: Recipe, terms: Sequence[Term[Recipe]], queries: Size, keys: Size
 ) -> Recipe:
     """The scores after each term in turn. From scores of 0, that is the one mask to add."""
-    for term in terms:
+    for term in (term for term in terms if term.action is not Action.ZERO):
         fill = number(term.fill)
         if term.action is Action.FLOOR:
             scores = algebra("Max", scores, fill)
@@ -100,33 +112,88 @@ def dead_rows(algebra: Algebra, mask: Recipe) -> Recipe:
 def lower_bound(terms: Sequence[Term[Recipe]]) -> float:
     """The least that the terms can make of a score of 0. Below LOWEST, that is -inf."""
     least = 0.0
-    for term in terms:
+    for term in (term for term in terms if term.action is not Action.ZERO):
         if term.action is Action.FLOOR:
             least = max(least, term.fill)
-        elif term.bias is not None or term.slopes is not None:
+        elif term.bias or term.slopes or term.gains:
             least = -np.inf
         else:
             least = min(least, term.fill if term.action is Action.REPLACE else least + term.fill)
     return least
 
 
+def without_indexing(
+    algebra: Algebra, term: Term[Recipe], queries: Size, keys: Size
+) -> Term[Recipe]:
+    """With its labels and its table as a mask and a bias, which may be Sq × Sk."""
+    if not term.is_indexed:
+        return term
+    keep = term.mask or TRUE
+    for low, high in ((term.least, term.labels), (term.labels, term.most)):
+        if low and high:
+            keep = algebra("And", keep, algebra("Not", algebra("Less", high, low)))
+    bias = term.bias
+    if term.table:
+        early, late = _outside(algebra, term, queries, keys) if term.regions else (TRUE, FALSE)
+        region = algebra("Where", late, recipe.size(2), recipe.size(1))
+        found = _looked_up(algebra, term, algebra("Where", early, recipe.size(0), region), keys)
+        if term.keeps:
+            keep = algebra("And", keep, found)
+        else:
+            bias = algebra("Add", *(algebra.cast(x, FLOAT32) for x in (bias or number(0), found)))
+    left, right = (None, None) if term.regions else (term.left, term.right)
+    plain = Term(bias, None if keep is TRUE else keep, term.slopes, term.offset, left, right)
+    return replace(
+        plain, from_end=term.from_end, absolute=term.absolute, action=term.action, fill=term.fill
+    )
+
+
+def _looked_up(algebra: Algebra, term: Term[Recipe], region: Recipe, keys: Size) -> Recipe:
+    assert term.table and term.row_index
+    batch, heads, regions, length = term.table.shape
+    index = algebra("Add", term.row_index, algebra("Mul", region, recipe.size(length)))
+    index = algebra("Add", index, term.key_index or recipe.positions(KEY, keys))
+    if index.shape and not (varies(index, BATCH) or varies(index, HEAD)):
+        rows = recipe.reshape(term.table, (batch, heads, regions * length))
+        return recipe.gather(rows, recipe.reshape(index, index.shape[QUERY:]), 2)
+    head = algebra("Mul", recipe.positions(BATCH, batch), recipe.size(heads))
+    head = algebra("Add", head, recipe.positions(HEAD, heads))
+    index = algebra("Add", algebra("Mul", head, recipe.size(regions * length)), index)
+    return recipe.gather(recipe.reshape(term.table, [product(term.table.shape)]), index, 0)
+
+
+def _diagonal(algebra: Algebra, term: Term[Recipe], queries: Size, keys: Size) -> Recipe:
+    lead = recipe.size(keys - queries if term.from_end else 0)
+    diagonal = algebra("Add", recipe.positions(QUERY, queries), lead)
+    return algebra("Add", diagonal, term.offset or recipe.size(0))
+
+
+def _outside(
+    algebra: Algebra, term: Term[Recipe], queries: Size, keys: Size
+) -> tuple[Recipe, Recipe]:
+    """Whether a key lies before the band, and whether after it."""
+    key, diagonal = recipe.positions(KEY, keys), _diagonal(algebra, term, queries, keys)
+    early = late = FALSE
+    if term.left is not None:
+        before = algebra("Sub", diagonal, recipe.size(term.left + 1))
+        early = algebra("Not", algebra("Less", before, key))
+    if term.right is not None:
+        after = algebra("Add", diagonal, recipe.size(term.right + 1))
+        late = algebra("Not", algebra("Less", key, after))
+    return early, late
+
+
 def _keep_and_gain(
     algebra: Algebra, term: Term[Recipe], queries: Size, keys: Size
 ) -> tuple[Recipe, Recipe]:
     """Which keys a term keeps, and what it adds to their scores."""
-    key = recipe.positions(KEY, keys)
-    lead = recipe.size(keys - queries if term.from_end else 0)
-    diagonal = algebra("Add", recipe.positions(QUERY, queries), lead)
-    diagonal = algebra("Add", diagonal, term.offset or recipe.size(0))
+    term = without_indexing(algebra, term, queries, keys)
     keep = term.mask or TRUE
-    if term.left is not None:
-        before = algebra("Sub", diagonal, recipe.size(term.left + 1))
-        keep = algebra("And", keep, algebra("Less", before, key))
-    if term.right is not None:
-        after = algebra("Add", diagonal, recipe.size(term.right + 1))
-        keep = algebra("And", keep, algebra("Less", key, after))
+    for outside in _outside(algebra, term, queries, keys):
+        keep = algebra("And", keep, algebra("Not", outside))
     gain = algebra.cast(term.bias, FLOAT32) if term.bias else number(0)
     if term.slopes:
+        key, diagonal = recipe.positions(KEY, keys), _diagonal(algebra, term, queries, keys)
         distance = algebra.cast(algebra("Sub", key, diagonal), FLOAT32)
         distance = algebra("Abs", distance) if term.absolute else distance
         gain = algebra("Add", gain, algebra("Mul", algebra.cast(term.slopes, FLOAT32), distance))

@@ -23,6 +23,11 @@ VERSION_1 = PLAIN | frozenset(
     {"scales", "softcap", "sinks", "nan_guard", "terms", "add", "replace", "floor", "fill"}
     | {"bias", "mask", "slopes", "absolute", "left", "right", "offset", "from_end", "bool", "int64"}
 )
+# Terms that would otherwise be Sq × Sk tensors, and a mask after the softmax.
+INDEXED = frozenset(
+    {"labels", "least", "most", "gains", "keeps", "row_index", "key_index", "regions"}
+)
+TERMS = VERSION_1 | INDEXED | {"zero"}
 # What op/step.py does before the attention.
 STEP = STEP_FIELDS | {"first_head", "heads", "int8"}
 

@@ -9,18 +9,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fusion_pass.op.attention import Action, Attention, Layout, Operand, Term
-from fusion_pass.op.features import STEP, VERSION_1, require
+from fusion_pass.op.features import STEP, TERMS, require
 
 Array = NDArray[Any]
 
 
 def attend(attention: Attention[Array]) -> Array:
     """The output, in its stored layout."""
-    require(attention, VERSION_1 | STEP | {"float64"}, "the reference")
+    require(attention, TERMS | STEP | {"float64"}, "the reference")
     slots = attention.slots
     attention, _ = after_step(attention)
     with np.errstate(all="ignore"):
         weights = _softmax(scores(attention), attention)
+        for term in (term for term in attention.terms if term.action is Action.ZERO):
+            weights = np.where(_keep_and_gain(term, weights.shape)[0], weights, 0)
         output = weights @ _per_query_head(attention.value, weights.shape[1])
     if slots is not None:
         output = output.swapaxes(1, 2)[slots[:, 0, 0] >= 0].swapaxes(0, 1)[None]
@@ -134,21 +136,43 @@ def _per_query_head(operand: Operand[Array], heads: int) -> Array:
 def _apply(term: Term[Array], before: Array) -> Array:
     if term.action is Action.FLOOR:
         return np.asarray(np.maximum(before, np.float32(term.fill)))
-    queries, keys = before.shape[2:]
-    diagonal = np.arange(queries)[:, None] + (keys - queries) * term.from_end
-    distance = np.arange(keys) - diagonal - (0 if term.offset is None else term.offset)
-    keep: Array = np.array(True) if term.mask is None else term.mask
-    if term.left is not None:
-        keep = keep & (distance >= -term.left)
-    if term.right is not None:
-        keep = keep & (distance <= term.right)
-    gain: Array = np.zeros(()) if term.bias is None else term.bias.astype(np.float64)
-    if term.slopes is not None:
-        gain = gain + term.slopes * (np.abs(distance) if term.absolute else distance)
-    fill = np.float32(term.fill)
+    if term.action is Action.ZERO:
+        return before
+    (keep, gain), fill = _keep_and_gain(term, before.shape), np.float32(term.fill)
     after = np.where(keep, before + gain, fill if term.action is Action.REPLACE else before + fill)
     # Terms are evaluated in fp32: a huge fill absorbs the score, and two of them add up to -inf.
     return after.astype(np.float32).astype(np.float64)
+
+
+def _keep_and_gain(term: Term[Array], shape: tuple[int, ...]) -> tuple[Array, Array]:
+    batch, heads, queries, keys = shape
+    diagonal = np.arange(queries)[:, None] + (keys - queries) * term.from_end
+    distance = np.arange(keys) - diagonal - (0 if term.offset is None else term.offset)
+    before = np.array(False) if term.left is None else distance < -term.left
+    after = np.array(False) if term.right is None else distance > term.right
+    keep: Array = np.array(True) if term.regions else ~before & ~after
+    gain: Array = np.zeros(()) if term.bias is None else term.bias.astype(np.float64)
+    if term.mask is not None:
+        keep = keep & term.mask
+    if term.least is not None:
+        keep = keep & (term.least <= term.labels)
+    if term.most is not None:
+        keep = keep & (term.most >= term.labels)
+    if term.slopes is not None:
+        gain = gain + term.slopes * (np.abs(distance) if term.absolute else distance)
+    if term.table is not None:
+        table = np.broadcast_to(
+            term.table, (batch, heads, 3 if term.regions else 1, term.table.shape[-1])
+        )
+        region = np.where(before, 0, np.where(after, 2, 1)) * term.regions
+        index = term.row_index + (np.arange(keys) if term.key_index is None else term.key_index)
+        found = table[
+            np.arange(batch)[:, None, None, None], np.arange(heads)[:, None, None], region, index
+        ]
+        return (
+            (keep & found, gain) if term.gains is None else (keep, gain + found.astype(np.float64))
+        )
+    return keep, gain
 
 
 def _softmax(values: Array, attention: Attention[Array]) -> Array:

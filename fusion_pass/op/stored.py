@@ -12,7 +12,15 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields
 from typing import Any, TypeVar
 
-from fusion_pass.op.attention import MAX_TERMS, Action, Attention, Layout, Operand, Term
+from fusion_pass.op.attention import (
+    MAX_INDEXED,
+    MAX_TERMS,
+    Action,
+    Attention,
+    Layout,
+    Operand,
+    Term,
+)
 from fusion_pass.op.features import settings
 from fusion_pass.op.precision import BOUNDS
 from fusion_pass.op.schema import SCHEMA
@@ -68,9 +76,21 @@ def decode(stored: Mapping[str, str], inputs: Sequence[T]) -> Attention[T]:
         raise ValueError("its rotation is invalid")
     if attention.precision not in BOUNDS or attention.softcap < 0:
         raise ValueError("its precision or its cap is invalid")
-    if len(attention.terms) > MAX_TERMS:
+    if len(attention.terms) > MAX_TERMS or sum(x.is_indexed for x in attention.terms) > MAX_INDEXED:
         raise ValueError("it has too many terms")
+    if not all(map(_is_complete, attention.terms)):
+        raise ValueError("the inputs of one of its terms do not fit together")
     return attention
+
+
+def _is_complete(x: Term[Any]) -> bool:
+    names = settings(x).keys()
+    tables, indices = names & {"gains", "keeps"}, names & {"row_index", "key_index", "regions"}
+    return (
+        (len(tables) == 1 and "row_index" in indices if tables else not indices)
+        and ("labels" in names) == bool(names & {"least", "most"})
+        and not (x.action is Action.ZERO and names & {"bias", "gains", "slopes", "fill"})
+    )
 
 
 def _pairs(holder: object, *first: str) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
+from fusion_pass.graph.idioms.editing import UNUSED
 from fusion_pass.graph.kinds import draws_random_numbers
 from fusion_pass.graph.shapes.contraction import PRODUCTS
 from fusion_pass.graph.shapes.sizes import product
@@ -42,7 +43,7 @@ class Borders:
         self._costly: set[Value] = set()
         for node in view.all_nodes():
             self.values |= {v.handle: v for v in (*node.operands, *node.outputs)}
-            if node.op != "Shape" and self._is_costly(node):
+            if node.op not in ("Shape", UNUSED) and self._is_costly(node):
                 self._costly.update(node.outputs)
 
     def _is_costly(self, node: Node) -> bool:

@@ -51,6 +51,52 @@ def random_term(rng, sizes, dtype):
     )
 
 
+def with_indexing(rng, term, sizes, dtype):
+    """The term with labels, a table or both, or as a mask after the softmax."""
+
+    def pick(*options):
+        return options[rng.integers(len(options))]
+
+    batch, heads, queries, keys = sizes
+    rows = (pick(batch, 1), pick(heads, 1, 1), queries, 1)
+    if term.action is Action.FLOOR:
+        return term
+    if rng.random() < 0.2:
+        term = replace(term, action=Action.ZERO, fill=0.0, bias=None, slopes=None)
+    if pick(True, False):
+        labels = rng.integers(-2, 3, (pick(batch, 1), 1, 1, pick(keys, keys, 1)))
+        least = rng.integers(-2, 3, rows)
+        if pick(True, False):  # documents, one after another
+            labels, least = np.sort(labels, axis=3), np.sort(least, axis=2)
+        bounds = pick((least, least), (least, None), (None, least), (least, least + 1))
+        term = replace(term, labels=labels, least=bounds[0], most=bounds[1])
+    if term.labels is not None and pick(True, False):
+        return term
+    key_index = pick(
+        None, None, np.arange(keys) // 7, np.arange(keys) % 7, rng.integers(0, 900, keys)
+    )
+    row_index = pick(np.arange(queries)[::-1, None], rng.integers(0, 3, rows) * keys, np.array(0))
+    length = (
+        1 + row_index.max(initial=0) + (keys - 1 if key_index is None else key_index.max(initial=0))
+    )
+    regions = pick(True, False) and (term.left or 0) + (term.right or 0) >= 0
+    shape = (pick(batch, 1), pick(heads, 1), 3 if regions else 1, length)
+    runs = np.repeat(rng.random((*shape[:3], length // 50 + 1)) < 0.6, 50, axis=3)[..., :length]
+    term = replace(term, row_index=row_index, key_index=key_index, regions=regions)
+    if term.action is Action.ZERO or pick(True, False):
+        return replace(term, keeps=pick(runs, rng.random(shape) < 0.7))
+    gains = rng.standard_normal(shape).astype(pick(dtype, np.float32))
+    return replace(term, gains=pick(gains, np.where(runs, 0, pick(*FILLS)).astype(np.float32)))
+
+
+def random_indexed(seed, precision="fp32", *, large=False):
+    """A call whose terms have labels and tables."""
+    op, rng = random_attention(seed, precision, large=large), np.random.default_rng(seed)
+    sizes, dtype = reference.scores(op).shape, op.query.tensor.dtype
+    terms = op.terms or (Term(fill=MIN),)
+    return replace(op, terms=tuple(with_indexing(rng, x, sizes, dtype) for x in terms))
+
+
 def random_attention(seed, precision="fp32", *, large=False):
     """A `large` call has several of a GPU's tiles each way, and the head sizes of real models."""
     rng = np.random.default_rng(seed)
@@ -135,6 +181,8 @@ def random_packed(seed):
         terms=tuple(random_term(rng, sizes, dtype) for _ in range(pick(0, 1, 2))),
         slots=np.where(present, present.cumsum().reshape(present.shape) - 1, -1),
     )
+    if pick(True, False):
+        op = replace(op, terms=tuple(with_indexing(rng, x, sizes, dtype) for x in op.terms))
     if pick(True, False):
         return op
     cos, sin = rng.uniform(-0.7, 0.7, (2, 1, 1, count, size)).astype(dtype)

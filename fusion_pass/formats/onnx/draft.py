@@ -31,6 +31,7 @@ from fusion_pass.formats.sources import ModelSource, name_of
 from fusion_pass.graph.view import Node
 from fusion_pass.match.site import Site
 from fusion_pass.op.features import refusal
+from fusion_pass.passes.distribute import distributed
 from fusion_pass.passes.in_place import InPlace
 
 # Each is given the model, and whether the outputs at padded positions are unspecified.
@@ -54,6 +55,7 @@ class OnnxDraft:
         self._proto = load(source)
         self._model = to_ir(self._proto, name_of(source))
         self.view = read_view(self._model)
+        self._is_distributed = self._distribute()
         self.target = target
         self._target = ONNX_TARGETS[target](self._model, unspecified_padding)
         self.masks = self._target.masks
@@ -71,9 +73,22 @@ class OnnxDraft:
         self._packed = Packed()
         self._padding: Padding | None = None
 
+    def _distribute(self) -> bool:
+        if not (found := distributed(self.view)):
+            return False
+        editor = Editor(self._model, self.view)
+        for pair in found:
+            editor.replace(*pair)
+        editor.commit()
+        self.view = read_view(self._model)
+        return True
+
     def obstacle(self, site: Site) -> str | None:
         unknown = refusal(site.attention, self._target.accepts, f"the target {self.target}")
         return unknown or self._target.obstacle(site)
+
+    def is_dense(self, site: Site) -> bool:
+        return self._target.is_dense(site)
 
     def is_settled(self, anchor: Node) -> bool:
         return self._target.is_settled(anchor)
@@ -101,7 +116,10 @@ class OnnxDraft:
         blanks: dict[str, Blank] = {}
         for site in sites:
             blanks |= write_blanks(editor, site, self._target.unspecified(site))
-        before = blanked(to_proto(self._model, self._proto), blanks)
+        is_as_loaded = self._is_distributed and not blanks
+        before = (
+            self._proto if is_as_loaded else blanked(to_proto(self._model, self._proto), blanks)
+        )
 
         # Until the commit, the old nodes and the new stand side by side, and both can be cut out.
         lowered = self._lower(editor, sites)

@@ -18,6 +18,7 @@ _TYPES = {ours: theirs for theirs, ours in SAME_OPS.items()} | {
     "Div": "Divide",
     "Expand": "Broadcast",
     "FloorDiv": "Divide",
+    "Mod": "FloorMod",
 }
 _ATTRIBUTES: dict[str, dict[str, Any]] = {
     "Div": {"m_pythondiv": False},

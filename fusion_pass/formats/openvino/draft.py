@@ -19,6 +19,7 @@ from fusion_pass.formats.openvino.walk import all_nodes
 from fusion_pass.formats.sources import ModelSource, name_of
 from fusion_pass.graph.view import Node
 from fusion_pass.match.site import Masks, Site
+from fusion_pass.passes.distribute import distributed
 
 _MARK = ["fusion_pass", "target"]  # in the model's rt_info
 _STOCK = "ScaledDotProductAttention"
@@ -40,6 +41,13 @@ class OpenVinoDraft:
                 "fuse the original, or choose the target openvino-gpu"
             )
         self.view = read_view(self._model, labels)
+        self._source: OvModel | None = None  # if the model has been changed already
+        if found := distributed(self.view):
+            self._source, editor = self._model.clone(), Editor(self._model, self.view)
+            for pair in found:
+                editor.replace(*pair)
+            editor.commit()
+            self.view = read_view(self._model, labels)
         self._is_marked = self._model.has_rt_info(_MARK)
         softmaxes = (node for node in self.view.all_nodes() if node.op == "Softmax")
         self.fused_already += sum(map(self.is_settled, softmaxes))
@@ -48,6 +56,9 @@ class OpenVinoDraft:
     def obstacle(self, site: Site) -> str | None:
         reason: str | None = self._lowering.obstacle(site)
         return reason
+
+    def is_dense(self, site: Site) -> bool:
+        return stock.is_dense(site) if self._is_stock else site.is_dense
 
     def is_settled(self, anchor: Node) -> bool:
         return self._is_stock and self._is_marked and anchor.kind == _STOCK
@@ -59,7 +70,7 @@ class OpenVinoDraft:
         self, sites: Sequence[Site], *, evidence: bool, in_place: object = None
     ) -> Evidence | None:
         model = self._model
-        before = model.clone() if evidence else None
+        before, self._source = (self._source or model.clone()) if evidence else None, None
         editor, lowered = Editor(model, self.view), []
         for site in sites:
             with rewriting(site):
@@ -97,7 +108,7 @@ class OpenVinoDraft:
 
     def finish(self, modes: Mapping[str, str]) -> OvModel:
         set_precisions(self._model, modes)
-        return self._model
+        return self._source or self._model
 
     def model_notes(self, modes: Collection[str | None]) -> list[str]:
         notes = []

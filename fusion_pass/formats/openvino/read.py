@@ -16,7 +16,7 @@ from fusion_pass.formats.onnx import load as onnx_load
 from fusion_pass.formats.onnx import save as onnx_save
 from fusion_pass.formats.onnx.convert import to_ir, to_proto
 from fusion_pass.formats.onnx.op import for_openvino, is_newer
-from fusion_pass.formats.onnx.unfold import unfold_steps
+from fusion_pass.formats.onnx.unfold import to_version_1
 from fusion_pass.formats.openvino.load import read_ir
 from fusion_pass.formats.openvino.op import FusionPassSDPA
 from fusion_pass.formats.openvino.package import OvModel, Port, cause, ov
@@ -64,7 +64,7 @@ def _from_onnx(proto: onnx.ModelProto, source: ModelSource) -> OvModel:
     checked = to_ir(proto, name_of(source))
     if proto.functions:  # which OpenVINO's reader does not inline
         if not is_newer(checked):
-            unfold_steps(checked)
+            to_version_1(checked)
         for_openvino(checked, _PACKED)
         proto = to_proto(checked, proto)
     try:

@@ -138,6 +138,8 @@ def narrow(x: Recipe, axis: int, start: Size, length: Size) -> Recipe:
 
 
 def concat(parts: Sequence[Recipe], axis: int) -> Recipe:
+    if len(parts) == 1:
+        return parts[0]
     shape = list(parts[0].shape)
     for part in parts[1:]:
         shape[axis] = shape[axis] + part.shape[axis]
@@ -152,6 +154,10 @@ def gather(x: Recipe, indices: Recipe, axis: int) -> Recipe:
 def row_maximum(x: Recipe) -> Recipe:
     """Over the last of four axes. A single number is its own maximum."""
     return x if x.shape[3:] in ((), (1,)) else make("RowMaximum", [x], x.dtype, (*x.shape[:3], 1))
+
+
+def row_sum(x: Recipe) -> Recipe:
+    return make("RowSum", [x], x.dtype, (*x.shape[:3], 1))
 
 
 def same_length(

@@ -81,7 +81,7 @@ class Writer(Generic[T]):
                 return build(recipe.op, *inputs, batch_dims=axis)
             case "Slice":
                 return self._slice(inputs[0], axis, recipe.amount, recipe.shape[axis])
-            case "RowMaximum" | "RowMinimum":
+            case "RowMaximum" | "RowMinimum" | "RowSum":
                 return build.with_axes(f"Reduce{recipe.op[3:6]}", inputs[0], [3])
             case "SumBefore":
                 return build("CumSum", inputs[0], build.constant(0), exclusive=1)

@@ -5,6 +5,7 @@ A rule raises `Unknown` when it cannot tell. A None in a shape is an axis of unk
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
@@ -65,7 +66,7 @@ def _reshaped(node: Node, shape: Sequence[Size | None]) -> Inferred:
     return Inferred(node[0].dtype, shape, lambda: _content(node))
 
 
-@infers(*ELEMENTWISE, "Mod")
+@infers(*ELEMENTWISE)
 def elementwise(node: Node) -> Inferred:
     types = [value.dtype for value in node.operands]
     dtype = node.attributes["to"] if node.op == "Cast" else result_type(node.op, types)
@@ -76,8 +77,11 @@ def elementwise(node: Node) -> Inferred:
         operands = [_content(node, i) for i in range(len(node.inputs))]
         if dtype is None:
             raise Unknown
-        if node.op in ELEMENTWISE and not any(operand.dtype == object for operand in operands):
+        truncates = node.attributes.get("fmod")  # which matters only for negative numbers
+        if not truncates and not any(operand.dtype == object for operand in operands):
             return compute(node.op, operands, dtype)
+        if node.op == "Mod" and not truncates and node[1].number and node[1].number > 0:
+            operands[0] = _made_natural(node.graph.facts, operands[0], int(node[1].number))
         if node.op == "Cast" and not (dtype.kind == "i" and dtype.itemsize >= 4):
             raise Unknown
         if any(operand.dtype.kind not in "ibO" for operand in operands):
@@ -90,6 +94,12 @@ def elementwise(node: Node) -> Inferred:
 
     shapes = [node.graph.shape(value) for value in node.operands]
     return Inferred(dtype, broadcast(node.graph.facts, shapes), content)
+
+
+def _made_natural(facts: Facts, sizes: Array, modulus: int) -> Array:
+    """-n % m == n * (m - 1) % m"""
+    change = np.frompyfunc(lambda n: n * (1 - modulus) if facts.at_least(0, n) else n, 1, 1)
+    return np.asarray(change(sizes))
 
 
 def _on_sizes(facts: Facts, op: str, *sizes: Size) -> Size:
@@ -342,6 +352,28 @@ def gather(node: Node) -> Inferred:
         return _content(node).take(node[1].constant, axis)
 
     return Inferred(node[0].dtype, (*shape[:axis], *shape_of(node, 1), *shape[axis + 1 :]), content)
+
+
+@infers("ReduceMax", "ReduceMin", "ReduceProd", "ReduceSum")
+def reduction(node: Node) -> Inferred:
+    shape, axes = shape_of(node), node.integers("axes", 1)
+    if not axes and (node.attributes.get("noop_with_empty_axes") or "keep_dims" in node.attributes):
+        raise Unknown
+    gone = {normal_axis(axis, len(shape)) for axis in axes or range(len(shape))}
+    facts, keeps = node.graph.facts, node.attributes.get("keepdims", 1)
+    combine: dict[str, Callable[[Size, Size], Size]] = {
+        "ReduceMax": facts.maximum,
+        "ReduceMin": facts.minimum,
+        "ReduceProd": operator.mul,
+        "ReduceSum": operator.add,
+    }
+
+    def content() -> Size:
+        sizes = node.graph.elements(node[0])  # only one result is computed, so others do not fit
+        return reduce(combine[node.op], sizes) if sizes or node.op != "ReduceProd" else 1
+
+    sizes = [1 if i in gone else n for i, n in enumerate(shape) if keeps or i not in gone]
+    return Inferred(node[0].dtype, sizes, content)
 
 
 @infers("Pad")

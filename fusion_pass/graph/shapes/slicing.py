@@ -9,7 +9,7 @@ from fusion_pass.graph.shapes.facts import Facts
 from fusion_pass.graph.shapes.sizes import Shape, Size
 from fusion_pass.graph.view import Node, Unknown, normal_axis
 
-_FAR = 2**31 - 1  # exporters write this, or more, for an open end
+_FAR = 10**9  # exporters write this, or more, for an open end
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "cpu/buffer.h"
+#include "cpu/indices.h"
 #include "cpu/packed.h"
 #include "moves.h"
 
@@ -97,6 +98,7 @@ void scale_output(const Call& call, const Device& device, const ParallelFor& par
 void run(Call call, const Device& device, const ParallelFor& parallel_for) {
   Problem& p = call.problem;
   const Step& step = call.step;
+  check_tables(p);
   const auto attend = [&] {
     step.slots ? run_packed(call, device, parallel_for) : run(p, device, parallel_for);
   };

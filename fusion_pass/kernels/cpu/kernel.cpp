@@ -44,7 +44,7 @@ class Worker {
     const Index strips = plan_.strips_per_block, tile = plan_.key_tile;
     buffers_.tile_floats = round_up(tile + 1, kLanes) * kStripLanes;
     buffers_.scores = scratch.take<float>(buffers_.tile_floats);
-    buffers_.staging = scratch.take<float>(2 * buffers_.tile_floats);
+    buffers_.staging = scratch.take<float>(kStagingTiles * buffers_.tile_floats);
     const Index copied = plan_.streams ? 0 : tile;
     packed_keys_ = scratch.take<float>((copied + kDirectKeys) * packed_stride(p_.head_size));
     packed_values_ = scratch.take<float>(copied * packed_stride(p_.value_size));
@@ -52,6 +52,8 @@ class Worker {
     states_ = scratch.take<char>(state_bytes());
     strips_ = scratch.take<Strip>(strips);
     terms_ = scratch.take<StripTerm>(strips * p_.term_count);
+    for (int t = 0; t < p_.term_count; ++t) indexed_ += p_.terms[t].indexing >= 0;
+    indexings_ = scratch.take<StripIndexing>(strips * indexed_);
     parts_ = scratch.take<Range>(strips);
   }
 
@@ -109,6 +111,7 @@ class Worker {
     for (Index s = 0; s < strip_count_; ++s) {
       Strip& strip = strips_[s];
       strip.terms = terms_ + s * p_.term_count;
+      strip.indexings = indexings_ + s * indexed_;
       strip.queries = queries_ + s * shape_.rows() * shape_.depth;
       strip.running = reinterpret_cast<Running*>(states_ + s * shape_.state_bytes());
       const Index first = task_.rows.begin + (by_head ? 0 : s * kStripLanes);
@@ -310,6 +313,8 @@ class Worker {
   char* states_;
   Strip* strips_;
   StripTerm* terms_;
+  Index indexed_ = 0;
+  StripIndexing* indexings_;
   Range* parts_;
 };
 

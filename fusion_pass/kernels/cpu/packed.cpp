@@ -26,7 +26,7 @@ std::vector<Sequence> sequences_of(const Call& call) {
   for (Index b = 0; b < call.problem.batch; ++b) {
     Sequence sequence{b, row};
     for (Index j = 0; j < call.problem.keys; ++j) {
-      const Index slot = call.step.slot(b, j);
+      const Index slot = call.step.slots.column(b, j);
       if (slot == -1) continue;
       if (slot != row)
         throw std::invalid_argument("in sequence " + std::to_string(b) + ", a slot is " +
@@ -54,6 +54,11 @@ Problem part_of(Problem p, const Sequence& sequence) {
   move(p.sinks);
   for (Term* term = p.terms; term < p.terms + p.term_count; ++term)
     for (View* view : {&term->bias, &term->mask, &term->slopes, &term->offset}) move(*view);
+  for (Indexing& x : p.indexings) {
+    for (View* view : {&x.labels, &x.least, &x.most, &x.row_index, &x.key_index}) move(*view);
+    if (x.table) x.table.data = x.table.row(sequence.entry, 0, 0);
+    if (x.table && !x.key_index) x.table.data += sequence.first * x.table.column_stride;
+  }
   for (View* view : {&p.query, &p.key, &p.value, &p.output})
     view->data = view->row(0, 0, sequence.first_row);
   p.batch = 1;
@@ -68,7 +73,7 @@ class Spread {
   Spread(const Step& step, const Sequence& sequence, Problem& part)
       : output_(part.output), heads_(part.kv_heads * part.group), present_(sequence.span()) {
     for (Index j = 0; j < sequence.span(); ++j)
-      present_[j] = step.slot(sequence.entry, sequence.first + j) >= 0;
+      present_[j] = step.slots.column(sequence.entry, sequence.first + j) >= 0;
     spread(part.query, heads_, part.head_size, buffers_[0]);
     spread(part.key, part.kv_heads, part.head_size, buffers_[1]);
     spread(part.value, part.kv_heads, part.value_size, buffers_[2]);

@@ -31,7 +31,8 @@ Plan plan_for(const Problem& p, const InstructionSet& instructions, const Limits
     const Index bytes = columns * bytes_of(view.type);
     return view.head_stride == bytes && view.row_stride == p.kv_heads * bytes;
   };
-  const bool pairs = instructions.has_pairs && p.precision == Precision::bf16;
+  const bool pairs =
+      instructions.has_pairs && p.precision == Precision::bf16 && !p.zeroes_weights();
   const Index adjoining =
       adjoin(p.key, p.head_size) && adjoin(p.value, p.value_size) ? p.kv_heads : 1;
   return make_plan({p.batch * p.kv_heads, p.queries * p.group, p.keys, p.head_size, p.value_size,

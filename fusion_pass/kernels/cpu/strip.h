@@ -20,7 +20,7 @@ struct Shape {
       : problem(p),
         narrow(is_narrow),
         by_head(is_by_head),
-        pairs(kHasPairs && !is_narrow && p.precision == Precision::bf16),
+        pairs(kHasPairs && !is_narrow && p.precision == Precision::bf16 && !p.zeroes_weights()),
         depth(round_up(p.head_size, kLanes)),
         width(round_up(p.value_size, kLanes)) {}
 
@@ -44,6 +44,7 @@ struct Strip {
   Index length;  // the keys that its batch entry has
   Range hull;    // the keys that probably matter; with bf16 pairs, it starts on an even key
   StripTerm* terms;
+  StripIndexing* indexings;
   float* queries;
   Running* running;  // the output follows it in memory
   bool opened, finished;
@@ -73,7 +74,9 @@ struct Strip {
     length = p.keys_of(batch);
     hull = {0, length};
     for (int t = 0; t < p.term_count; ++t) {
-      terms[t].bind(p.terms[t], rows);
+      const int own = p.terms[t].indexing;
+      if (own >= 0) indexings[own].bind(p.indexings[own], rows);
+      terms[t].bind(p.terms[t], rows, own < 0 ? nullptr : indexings + own);
       hull = terms[t].trim(hull);
     }
     if (hull.empty()) hull = {0, 0};
@@ -120,12 +123,17 @@ struct Strip {
     with_constant<kStripVectors>(rows.vectors, [&](auto vectors) {
       multiply_keys<vectors>(shape, keys, count, values.address(0), buffers.scores, prefetcher);
       if (p.softcap > 0) soft_cap(buffers.scores, count, vectors, p.softcap);
-      for (int t = 0; t < p.term_count; ++t)
-        terms[t].apply(effects[t], range, buffers.scores, buffers.staging, buffers.tile_floats);
+      const auto apply = [&](bool to_weights) {
+        for (int t = 0; t < p.term_count; ++t)
+          if ((p.terms[t].action == Action::zero) == to_weights)
+            terms[t].apply(effects[t], range, buffers.scores, buffers.staging, buffers.tile_floats);
+      };
+      apply(false);
       float rescale[kStripLanes];
       const Range kept =
           weigh<vectors>(p.precision, shape.pairs, buffers.scores, count, *running, rescale);
       if (kept.empty()) return;
+      apply(true);
       const Index first = shape.pairs ? kept.begin / 2 : kept.begin;
       multiply_values<vectors>(shape, values.from(first), kept.size(), keys.address(count),
                                buffers.scores + first * kStripLanes, rescale);

@@ -2,131 +2,30 @@
 // a range of keys, and the term itself.
 #pragma once
 
-#include "cpu/products.h"
-#include "cpu/range.h"
+#include "cpu/indexing.h"
 
 namespace fusion_pass::cpu {
 namespace {
 
-// Which query head and query each lane computes. Lanes past `count` repeat the last row.
-struct StripRows {
-  Index batch, head[kStripLanes], query[kStripLanes];
-  int count, vectors;
-
-  int lanes() const { return vectors * kLanes; }
-  const char* in(const View& view, int lane) const {
-    return view.row(batch, head[lane], query[lane]);
-  }
-};
-
-// A bias or mask tensor's row for each lane.
-class LaneRows {
- public:
-  struct Contents {
-    float max = -kInfinity;
-    bool zero = false, nonzero = false;
-  };
-
-  // The values for key j are the vector, or if `shared` the one float, at data + j * step.
-  struct Staged {
-    const float* data;
-    Index step;
-    bool shared;
-
-    INLINE Vec at(Index j, int lane) const {
-      return shared ? splat(data[j * step]) : load(data + j * step + lane);
-    }
-  };
-
-  void bind(const View& view, const StripRows& strip) {
-    type_ = view.type;
-    has_keys_ = view.column_stride != 0;
-    lanes_ = view ? strip.lanes() : 0;
-    shared_ = true;
-    for (int i = 0; i < lanes_; ++i) {
-      rows_[i] = strip.in(view, i);
-      shared_ &= rows_[i] == rows_[0];
-    }
-  }
-
-  explicit operator bool() const { return lanes_; }
-
-  Contents contents(Range keys) const {
-    if (!has_keys_) keys = {0, 1};
-    Vec most = splat(-kInfinity);
-    Ints zero{}, nonzero{};
-    const auto see = [&](Vec x) {
-      most = x == x ? max(x, most) : splat(kInfinity);  // NaN must not pass for hidden
-      zero |= x == 0;
-      nonzero |= x != 0;
-    };
-    for_distinct([&](const char* row) {
-      if (keys.size() < kLanes) {
-        for (Index j = keys.begin; j < keys.end; ++j) see(splat(element(row, j)));
-        return;
-      }
-      for (Index j = keys.begin; j < keys.end - kLanes; j += kLanes) see(vector(row, j));
-      see(vector(row, keys.end - kLanes));
-    });
-    return {largest_lane(most), any(zero), any(nonzero)};
-  }
-
-  // The least part of `keys` outside which no value exceeds `level`, or is NaN.
-  Range above(float level, Range keys) const {
-    if (!has_keys_) return keys;
-    Range hull{0, 0};
-    for_distinct([&](const char* row) {
-      Range r = keys;
-      while (r.size() >= kLanes && !any(~(vector(row, r.begin) <= level))) r.begin += kLanes;
-      while (!r.empty() && element(row, r.begin) <= level) ++r.begin;
-      while (r.size() >= kLanes && !any(~(vector(row, r.end - kLanes) <= level))) r.end -= kLanes;
-      while (!r.empty() && element(row, r.end - 1) <= level) --r.end;
-      hull = hull | r;
-    });
-    return hull;
-  }
-
-  Staged stage(Range keys, float* buffer) const {
-    if (!has_keys_) keys = {0, 1};
-    if (shared_) {
-      pack_rows({rows_[0] + keys.begin * bytes_of(type_), 0, type_, keys.size()}, 1, buffer, 0);
-    } else {
-      pack_transposed(rows_, lanes_, type_, keys.begin, keys.size(), buffer, kStripLanes);
-    }
-    return {buffer, !has_keys_ ? 0 : shared_ ? 1 : kStripLanes, shared_};
-  }
-
- private:
-  template <typename Body>
-  INLINE void for_distinct(Body body) const {
-    for (int i = 0; i < (shared_ ? 1 : lanes_); ++i)
-      if (i == 0 || rows_[i] != rows_[i - 1]) body(rows_[i]);
-  }
-  INLINE float element(const char* row, Index j) const {
-    return load_one(row + j * bytes_of(type_), type_);
-  }
-  INLINE Vec vector(const char* row, Index j) const {
-    return load_full(row + j * bytes_of(type_), type_);
-  }
-
-  const char* rows_[kStripLanes];
-  Type type_;
-  int lanes_;
-  bool has_keys_, shared_;
-};
+constexpr int kStagingTiles = 5;
 
 // What a term may do to a range of keys. A flag that is false is certain.
 struct Effect {
   bool keeps = true, band_drops = false, mask_drops = false, biases = false, slopes = false;
+  bool labels_drop = false, table_drops = false, table_gains = false;
   float gain = 0;  // no kept score gains more
 
-  bool changes_scores() const { return band_drops || mask_drops || biases || slopes; }
+  bool masks() const { return mask_drops || labels_drop || table_drops; }
+  bool drops() const { return band_drops || masks(); }
+  bool adds() const { return biases || table_gains; }
+  bool changes_scores() const { return drops() || adds() || slopes; }
 };
 
 class StripTerm {
  public:
-  void bind(const Term& term, const StripRows& strip) {
+  void bind(const Term& term, const StripRows& strip, const StripIndexing* indexing) {
     term_ = &term;
+    indexing_ = indexing;
     lanes_ = strip.lanes();
     bias_.bind(term.bias, strip);
     mask_.bind(term.mask, strip);
@@ -135,18 +34,22 @@ class StripTerm {
     least_slope_ = kInfinity, most_slope_ = -kInfinity;
     for (int i = 0; i < lanes_; ++i) {
       const Index offset = term.offset ? load<Index>(strip.in(term.offset, i)) : 0;
-      diagonal_[i] =
+      bands_.diagonal[i] =
           strip.query[i] + term.shift + larger(-kUnbounded / 2, smaller(offset, kUnbounded / 2));
-      least = smaller(least, diagonal_[i]);
-      most = larger(most, diagonal_[i]);
+      least = smaller(least, bands_.diagonal[i]);
+      most = larger(most, bands_.diagonal[i]);
       slopes_[i] = term.slopes ? load_one(strip.in(term.slopes, i), term.slopes.type) : 0;
       sloped_ |= slopes_[i] != 0;
       least_slope_ = smaller(least_slope_, slopes_[i]);
       most_slope_ = __builtin_isfinite(slopes_[i]) ? larger(most_slope_, slopes_[i]) : kInfinity;
     }
     diagonals_ = {least, most + 1};
-    some_rows_ = {least - term.left, most + term.right + 1};
-    all_rows_ = {most - term.left, least + term.right + 1};
+    bands_.some_rows = {least - term.left, most + term.right + 1};
+    bands_.all_rows = {most - term.left, least + term.right + 1};
+    bands_.left = term.left, bands_.right = term.right;
+    const bool drops = !indexing || !indexing->has_regions();
+    some_rows_ = drops ? bands_.some_rows : Range{0, kUnbounded};
+    all_rows_ = drops ? bands_.all_rows : Range{0, kUnbounded};
   }
 
   // Trims from both ends the keys that the term probably hides from every row.
@@ -156,7 +59,12 @@ class StripTerm {
     if (term_->fill <= kLikelyHidden) {
       keys = keys & some_rows_;
       if (mask_ && !keys.empty()) unless_empty(mask_.above(0, keys));
+      if (indexing_ && indexing_->has_labels()) unless_empty(indexing_->labelled(keys));
+      if (indexing_ && indexing_->has_keeps() && !keys.empty())
+        unless_empty(indexing_->above(0, keys, bands_));
     }
+    if (indexing_ && indexing_->has_gains() && !keys.empty())
+      unless_empty(indexing_->above(kLikelyHidden, keys, bands_));
     if (bias_ && !keys.empty()) unless_empty(bias_.above(kLikelyHidden, keys));
     return keys;
   }
@@ -167,15 +75,21 @@ class StripTerm {
     effect.band_drops = keys.begin < all_rows_.begin || keys.end > all_rows_.end;
     keys = keys & some_rows_;
     effect.keeps = !keys.empty();
-    if (effect.keeps && mask_) {
-      const auto contents = mask_.contents(keys);
+    const auto masks = [&](LaneRows::Contents contents, bool& drops) {
       effect.keeps = contents.nonzero;
-      effect.mask_drops = contents.zero;
-    }
-    if (effect.keeps && bias_) {
-      const auto contents = bias_.contents(keys);
-      effect.biases = contents.nonzero;
-      effect.gain = contents.max;
+      drops = contents.zero;
+    };
+    const auto adds = [&](LaneRows::Contents contents, bool& biases) {
+      biases = contents.nonzero;
+      effect.gain += contents.max;
+    };
+    if (effect.keeps && mask_) masks(mask_.contents(keys), effect.mask_drops);
+    if (effect.keeps && bias_) adds(bias_.contents(keys), effect.biases);
+    if (indexing_) {
+      const StripIndexing& x = *indexing_;
+      if (effect.keeps && x.has_labels()) masks(x.label_contents(keys), effect.labels_drop);
+      if (effect.keeps && x.has_keeps()) masks(x.contents(keys, bands_), effect.table_drops);
+      if (effect.keeps && x.has_gains()) adds(x.contents(keys, bands_), effect.table_gains);
     }
     if (effect.keeps && sloped_) {
       effect.slopes = true;
@@ -187,12 +101,13 @@ class StripTerm {
   // A bound on the scores after the term, given one on the scores before it.
   float ceiling(const Effect& effect, float before) const {
     if (term_->action == Action::floor) return larger(before, term_->fill);
+    if (term_->action == Action::zero) return before;
     const float kept = effect.keeps ? before + effect.gain : -kInfinity;
-    if (!effect.band_drops && !effect.mask_drops) return kept;
+    if (!effect.drops()) return kept;
     return larger(kept, term_->action == Action::replace ? term_->fill : before + term_->fill);
   }
 
-  // `staging` holds two tiles of `tile_floats` each.
+  // `staging` holds kStagingTiles of `tile_floats` each.
   void apply(const Effect& effect, Range keys, float* scores, float* staging,
              Index tile_floats) const {
     if (term_->action == Action::floor) {
@@ -205,10 +120,10 @@ class StripTerm {
     const auto cover = [&](Effect what, Range part) {
       if (part.empty()) return;
       float* first = scores + (part.begin - keys.begin) * kStripLanes;
-      if (what.band_drops || what.mask_drops || (what.biases && what.slopes)) {
+      if (what.drops() || (what.adds() && what.slopes)) {
         evaluate(what, part, first, staging, tile_floats);
-      } else if (what.biases) {
-        add_bias(part, first, staging);
+      } else if (what.adds()) {
+        add_bias(stage_bias(what, part, staging, tile_floats), part, first);
       } else if (what.slopes) {
         add_slopes(part, first);
       }
@@ -237,9 +152,35 @@ class StripTerm {
     return most;
   }
 
+  // The bias and the mask end up in the first two tiles. The others are for their parts.
+  Staged stage_bias(const Effect& effect, Range keys, float* staging, Index tile) const {
+    if (!effect.table_gains) return bias_.stage(keys, staging);
+    const Staged table = indexing_->stage(keys, bands_, staging + 2 * tile * effect.biases,
+                                          staging + 3 * tile, tile);
+    if (!effect.biases) return table;
+    const Staged bias = bias_.stage(keys, staging + 3 * tile);
+    return staged_from(keys.size(), lanes_, staging,
+                       [&](Index j, int lane) { return bias.at(j, lane) + table.at(j, lane); });
+  }
+
+  Staged stage_mask(const Effect& effect, Range keys, float* staging, Index tile) const {
+    float *const to = staging + tile, *const first = staging + 2 * tile,
+                 *const other = staging + 3 * tile;
+    Staged all{};
+    const auto join = [&](Staged part) {
+      const Staged earlier = all;
+      all = !earlier.data ? part : staged_from(keys.size(), lanes_, to, [&](Index j, int lane) {
+        return part.at(j, lane) != 0 ? earlier.at(j, lane) : Vec{};
+      });
+    };
+    if (effect.table_drops) join(indexing_->stage(keys, bands_, first, other, tile));
+    if (effect.labels_drop) join(indexing_->stage_labels(keys, all.data ? other : to));
+    if (effect.mask_drops) join(mask_.stage(keys, all.data ? other : to));
+    return all;
+  }
+
   // The two common cases of evaluate(), without its branches.
-  void add_bias(Range keys, float* scores, float* staging) const {
-    const LaneRows::Staged bias = bias_.stage(keys, staging);
+  void add_bias(Staged bias, Range keys, float* scores) const {
     for (int lane = 0; lane < lanes_; lane += kLanes) {
       for (Index j = 0; j < keys.size(); ++j) {
         float* at = scores + j * kStripLanes + lane;
@@ -254,7 +195,7 @@ class StripTerm {
       const Vec slopes = load(slopes_ + lane);
       Vec distance{};
       for (int i = 0; i < kLanes; ++i)
-        distance[i] = static_cast<float>(keys.begin - diagonal_[lane + i]);
+        distance[i] = static_cast<float>(keys.begin - bands_.diagonal[lane + i]);
       Ints key{};
       for (Index j = 0; j < keys.size(); ++j, key += 1) {
         float* at = scores + j * kStripLanes + lane;
@@ -268,11 +209,11 @@ class StripTerm {
                 Index tile_floats) const {
     const Term& term = *term_;
     const Index count = keys.size();
-    LaneRows::Staged bias{}, mask{};
-    if (effect.biases) bias = bias_.stage(keys, staging);
-    if (effect.mask_drops) mask = mask_.stage(keys, staging + tile_floats);
-    const bool drops = effect.band_drops || effect.mask_drops;
-    const bool replaces = term.action == Action::replace, absolute = term.absolute;
+    Staged bias{}, mask{};
+    const bool adds = effect.adds(), masks = effect.masks(), drops = effect.drops();
+    if (adds) bias = stage_bias(effect, keys, staging, tile_floats);
+    if (masks) mask = stage_mask(effect, keys, staging, tile_floats);
+    const bool replaces = term.action != Action::add, absolute = term.absolute;
     const Vec fill = splat(term.fill);
 
     for (int lane = 0; lane < lanes_; lane += kLanes) {
@@ -282,7 +223,7 @@ class StripTerm {
         return static_cast<float>(larger<Index>(-1, smaller(j, count)));
       };
       for (int i = 0; i < kLanes; ++i) {
-        const Index relative = diagonal_[lane + i] - keys.begin;
+        const Index relative = bands_.diagonal[lane + i] - keys.begin;
         first[i] = clipped(relative - term.left);
         last[i] = clipped(relative + term.right);
         diagonal[i] = static_cast<float>(relative);
@@ -292,13 +233,13 @@ class StripTerm {
       for (Index j = 0; j < count; ++j, key += 1.f) {
         float* at = scores + j * kStripLanes + lane;
         const Vec before = load(at);
-        Vec gain = effect.biases ? bias.at(j, lane) : Vec{};
+        Vec gain = adds ? bias.at(j, lane) : Vec{};
         if (effect.slopes) gain += slopes * (absolute ? abs(key - diagonal) : key - diagonal);
         Vec after = before + gain;
         if (drops) {
           const Vec dropped = replaces ? fill : before + fill;
           if (effect.band_drops) after = ((key >= first) & (key <= last)) ? after : dropped;
-          if (effect.mask_drops) after = mask.at(j, lane) != 0 ? after : dropped;
+          if (masks) after = mask.at(j, lane) != 0 ? after : dropped;
         }
         store(at, after);
       }
@@ -308,8 +249,9 @@ class StripTerm {
   const Term* term_;
   int lanes_;
   bool sloped_;
-  Range some_rows_, all_rows_;  // the keys inside the band of some row, and of every row
-  Index diagonal_[kStripLanes];
+  Bands bands_;
+  Range some_rows_, all_rows_;  // the keys that the band keeps for some row, and for every row
+  const StripIndexing* indexing_;
   Range diagonals_;
   float slopes_[kStripLanes];
   float least_slope_, most_slope_;  // the most is infinite if any is not finite

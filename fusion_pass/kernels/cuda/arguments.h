@@ -44,6 +44,9 @@ struct TensorMaps {
   TensorMap query, key, value;
 };
 
+static_assert(sizeof(Arguments) + sizeof(TensorMaps) + alignof(TensorMaps) <= 4096,
+              "the most that a kernel may be passed");
+
 // Q, K and V, each as one run of floats and its 16-bit copy.
 struct Conversion {
   struct {

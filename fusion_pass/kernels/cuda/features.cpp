@@ -36,16 +36,21 @@ Spread spread_of(const Problem& p, const View& view) {
 }
 
 TermFeatures term_features(const Problem& p, const Term& term) {
-  if (term.action == Action::floor) return {static_cast<int>(term.action), 0, 0, 0, 0, 0, 0, 0, 0};
-  return {static_cast<int>(term.action),
-          term.left != kUnbounded,
-          term.right != kUnbounded,
-          term.absolute && term.slopes,
-          bool{term.offset},
-          bool{term.slopes},
-          spread_of(p, term.bias),
-          static_cast<int>(term.bias.type),
-          spread_of(p, term.mask)};
+  TermFeatures f{};
+  f.action = static_cast<int>(term.action);
+  if (term.action == Action::floor) return f;
+  if (term.indexing >= 0) {
+    const Indexing& x = p.indexings[term.indexing];
+    f.labels = bool{x.labels}, f.table = bool{x.table},
+    f.table_type = static_cast<int>(x.table.type);
+    f.key_index = bool{x.key_index}, f.regions = x.regions;
+  }
+  f.left = term.left != kUnbounded && !f.regions, f.right = term.right != kUnbounded && !f.regions;
+  f.absolute = term.absolute && term.slopes;
+  f.offset = bool{term.offset}, f.slopes = bool{term.slopes};
+  f.bias = spread_of(p, term.bias), f.bias_type = static_cast<int>(term.bias.type);
+  f.mask = spread_of(p, term.mask);
+  return f;
 }
 
 }  // namespace

@@ -15,8 +15,8 @@ import numpy as np
 
 from fusion_pass.graph.view import FLOAT32, HALVES, Array
 from fusion_pass.kernels.cuda.driver import call
-from fusion_pass.op.attention import MAX_TERMS, Attention, Precision
-from fusion_pass.op.features import VERSION_1, require
+from fusion_pass.op.attention import MAX_INDEXED, MAX_TERMS, Attention, Precision
+from fusion_pass.op.features import TERMS, require
 
 # For each compute capability, the KB of shared memory that one block may have.
 SHARED_MEMORY = {80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 227, 120: 99, 121: 99}
@@ -37,13 +37,17 @@ _View = record(("data", ctypes.c_void_p), ("type", _int), ("batch head row colum
 _Term = record(
     ("bias mask slopes offset", _View),
     ("left right shift", _index),
-    *(("absolute", _bool), ("action", _int), ("fill", _float)),
+    *(("absolute", _bool), ("action", _int), ("fill", _float), ("indexing", _int)),
+)
+_Indexing = record(
+    ("labels least most table row_index key_index", _View), ("elements", _index), ("regions", _bool)
 )
 _Problem = record(
     ("batch kv_heads group queries keys head_size value_size", _index),
     ("query key value output scales sinks lengths", _View),
     *(("scale softcap", _float), ("nan_guard", _bool), ("precision term_count", _int)),
     ("terms", _Term * MAX_TERMS),
+    ("indexings", _Indexing * MAX_INDEXED),
 )
 Limits = record(
     ("capability multiprocessors shared_per_block shared_per_multiprocessor l2_bytes wgmma", _int)
@@ -55,7 +59,7 @@ def variants(attention: Attention[Array], capability: int) -> list[bytes]:
 
     Q, K and V are [batch, heads, sequence, features]. Only the tensors' shapes and types count.
     """
-    require(attention, VERSION_1, "the CUDA kernel")
+    require(attention, TERMS, "the CUDA kernel")
     shared = SHARED_MEMORY[capability] << 10
     limits = Limits(capability, 1, shared, shared + 1024, 1, capability == 90)
     problem, found = _problem(attention), []
@@ -81,8 +85,18 @@ def _problem(attention: Attention[Array]) -> Any:
             *map(_view, (term.bias, term.mask, term.slopes, term.offset)),
             *(_UNBOUNDED if bound is None else bound for bound in (term.left, term.right)),
             *(0, term.absolute, term.action, term.fill),
+            sum(x.is_indexed for x in attention.terms[:place]) if term.is_indexed else -1,
         )
-        for term in attention.terms
+        for place, term in enumerate(attention.terms)
+    ]
+    indexings = [
+        _Indexing(
+            *map(_view, (x.labels, x.least, x.most, x.table, x.row_index, x.key_index)),
+            1,
+            x.regions,
+        )
+        for x in attention.terms
+        if x.is_indexed
     ]
     return _Problem(
         *(1, key.shape[1], query.shape[1] // key.shape[1], query.shape[2], key.shape[2]),
@@ -91,6 +105,7 @@ def _problem(attention: Attention[Array]) -> Any:
         *(attention.scale, attention.softcap, attention.nan_guard),
         *(get_args(Precision).index(attention.precision), len(terms)),
         (_Term * MAX_TERMS)(*terms),
+        (_Indexing * MAX_INDEXED)(*indexings),
     )
 
 

@@ -28,7 +28,8 @@ int resident_blocks(const Tiling& tiling, const Limits& limits) {
 
 // Large heads and dense biases need the registers that more warpgroups would take.
 bool has_choice_of_rows(const Features& f) {
-  const bool dense = any_term(f, [](const TermFeatures& term) { return term.bias == kDense; });
+  const bool dense = any_term(
+      f, [](const TermFeatures& term) { return term.bias == kDense || term.is_indexed(); });
   return std::max(f.head_size, f.value_size) <= 64 && !dense;
 }
 
@@ -53,7 +54,8 @@ struct Stages {
 constexpr Stages kDeepestFirst[] = {{8, 2}, {4, 3}, {3, 2}, {2, 2}, {2, 1}};
 
 bool suits_hopper(const Features& f, const Limits& limits) {
-  return limits.wgmma && operand_bytes(f.operands) == 2 && f.aligned &&
+  const bool zeroes = any_term(f, [](const TermFeatures& term) { return term.zeroes(); });
+  return limits.wgmma && !zeroes && operand_bytes(f.operands) == 2 && f.aligned &&
          std::max(f.head_size, f.value_size) <= kLargestTile;
 }
 
@@ -171,7 +173,7 @@ Plan make_plan(const Features& f, const Sizes& sizes, const Limits& limits) {
 
   // Items of equal work go head by head. Others go longest first, among as many heads as L2 holds.
   const bool uneven = any_term(f, [](const TermFeatures& term) {
-    return term.right || term.bias == kDense || term.mask == kDense;
+    return term.right || term.bias == kDense || term.mask == kDense || term.is_indexed();
   });
   const Index head_bytes = sizes.keys * (f.head_size + f.value_size) * operand_bytes(f.operands);
   const Index fitting = std::max<Index>(1, limits.l2_bytes / 3 / head_bytes) * sizes.group / pack;

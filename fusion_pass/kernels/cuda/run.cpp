@@ -109,7 +109,8 @@ class Queue {
   bool needs_survey() const {
     return plan_.worth_surveying &&
            std::any_of(p_.terms, p_.terms + p_.term_count, [&](const Term& term) {
-             if (term.action == Action::floor) return false;
+             if (term.action == Action::floor || term.action == Action::zero) return false;
+             if (term.indexing >= 0) return true;
              if (term.bias || term.mask || (term.slopes && plan_.tiling.path != kDecode))
                return true;
              const bool cuts = term.offset || term.left < p_.queries + term.shift ||
@@ -125,12 +126,20 @@ class Queue {
     arguments_.key_norms = scratch.take<float>(norms);
     survey_blocks_ = norms;
     for (int t = 0; t < p_.term_count; ++t) {
-      if (!features_.terms[t].bias && !features_.terms[t].mask) continue;
-      const View &bias = p_.terms[t].bias, &mask = p_.terms[t].mask;
-      const bool by_head = bias.head_stride || mask.head_stride;
-      const bool by_row = bias.row_stride || mask.row_stride || (by_head && grid.pack > 1);
+      if (!features_.terms[t].is_surveyed()) continue;
+      const Term& term = p_.terms[t];
+      const Indexing x = term.indexing < 0 ? Indexing{} : p_.indexings[term.indexing];
+      const View offset = x.regions ? term.offset : View{};
+      const auto varies = [&](Index View::* stride) {
+        const auto views = {term.bias, term.mask, offset,  x.labels,
+                            x.least,   x.most,    x.table, x.row_index};
+        return std::any_of(views.begin(), views.end(),
+                           [&](const View& view) { return view.*stride; });
+      };
+      const bool by_head = varies(&View::head_stride);
+      const bool by_row = varies(&View::row_stride) || (by_head && grid.pack > 1);
       Summaries& s = arguments_.summaries[t];
-      s.batches = bias.batch_stride || mask.batch_stride ? static_cast<int>(p_.batch) : 1;
+      s.batches = varies(&View::batch_stride) ? static_cast<int>(p_.batch) : 1;
       s.units = by_head ? grid.units : 1;
       s.row_tiles = by_row ? grid.row_tiles : 1;
       const Index count = Index{s.batches} * s.units * s.row_tiles * grid.key_tiles;

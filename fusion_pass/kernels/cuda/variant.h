@@ -12,6 +12,16 @@ enum Spread : int { kAbsent, kPerRow, kPerKey, kDense };
 struct TermFeatures {
   int action, left, right, absolute, offset, slopes;  // an Action, and then flags
   int bias, bias_type, mask;                          // a Spread, a Type and a Spread
+  int labels, table, table_type, key_index, regions;  // flags, but for the Type
+
+  constexpr bool zeroes() const { return action == static_cast<int>(Action::zero); }
+  constexpr bool is_indexed() const { return labels || table; }
+  constexpr bool has_keeps() const {
+    return table && table_type == static_cast<int>(Type::boolean);
+  }
+  constexpr bool may_drop() const { return mask || labels || has_keeps(); }
+  constexpr bool may_add() const { return bias || (table && !has_keeps()); }
+  constexpr bool is_surveyed() const { return !zeroes() && (may_drop() || may_add()); }
 };
 
 // What the products take. Splitting a float into two TF32 numbers keeps nearly all of its bits.

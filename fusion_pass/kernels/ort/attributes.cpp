@@ -27,6 +27,12 @@ const std::map<std::string_view, View Term::*> kTermInputs = {{"bias", &Term::bi
                                                               {"slopes", &Term::slopes},
                                                               {"offset", &Term::offset}};
 
+const std::map<std::string_view, View Indexing::*> kIndexingInputs = {
+    {"labels", &Indexing::labels},      {"least", &Indexing::least},
+    {"most", &Indexing::most},          {"gains", &Indexing::table},
+    {"keeps", &Indexing::table},        {"row_index", &Indexing::row_index},
+    {"key_index", &Indexing::key_index}};
+
 [[noreturn]] void reject_unknown(const std::string& what, const std::string& name) {
   reject(what + " \"" + name + "\" is unknown to this release of the library");
 }
@@ -107,12 +113,25 @@ Layout read_layout(const std::string& text) {
   return layout;
 }
 
-void read_term(const std::string& text, Term& term, bool& from_end) {
+Indexing& indexing_of(Problem& p, int t) {
+  int& own = p.terms[t].indexing;
+  if (own < 0)
+    own = std::count_if(p.terms, p.terms + kMaxTerms, [](Term& x) { return x.indexing >= 0; });
+  if (own == kMaxIndexed) reject("at most 3 terms may have labels or a table");
+  return p.indexings[own];
+}
+
+void read_term(const std::string& text, Problem& p, int t, bool& from_end) {
+  static const std::map<std::string, Action> actions = {{"add", Action::add},
+                                                        {"replace", Action::replace},
+                                                        {"floor", Action::floor},
+                                                        {"zero", Action::zero}};
+  Term& term = p.terms[t];
   Settings settings(text);
   const std::string action = settings.take_word(text);
-  if (action != "add" && action != "replace" && action != "floor")
-    reject_unknown("the action", action);
-  term.action = action == "add" ? Action::add : action == "floor" ? Action::floor : Action::replace;
+  if (!actions.count(action)) reject_unknown("the action", action);
+  term.action = actions.at(action);
+  if (settings.flag("regions")) indexing_of(p, t).regions = true;
   term.left = settings.integer("left", kUnbounded, -kUnbounded, kUnbounded);
   term.right = settings.integer("right", kUnbounded, -kUnbounded, kUnbounded);
   term.absolute = settings.flag("absolute");
@@ -149,7 +168,8 @@ Input read_input(const std::string& name, int terms) {
   for (const Spec& spec : kSchema) {
     if (name == spec.name && (kOwnInputs.count(name) || kStepInputs.count(name)))
       return {name, &spec};
-    for (int t = 0; t < terms && spec.owner == "term" && kTermInputs.count(spec.name); ++t)
+    const bool is_known = kTermInputs.count(spec.name) || kIndexingInputs.count(spec.name);
+    for (int t = 0; t < terms && spec.owner == "term" && is_known; ++t)
       if (name == std::string(spec.name) + std::to_string(t)) return {name, &spec, t};
   }
   reject_unknown("the input", name);
@@ -161,7 +181,8 @@ View& Input::in(Call& call) const {
   Problem& p = call.problem;
   if (kStepInputs.count(spec->name)) return call.step.*kStepInputs.at(spec->name);
   if (spec->owner == "op") return p.*kOwnInputs.at(spec->name);
-  return p.terms[term].*kTermInputs.at(spec->name);
+  if (kTermInputs.count(spec->name)) return p.terms[term].*kTermInputs.at(spec->name);
+  return p.indexings[p.terms[term].indexing].*kIndexingInputs.at(spec->name);
 }
 
 Attributes read_attributes(const Api& api, const KernelInfo* info) {
@@ -193,10 +214,12 @@ Attributes read_attributes(const Api& api, const KernelInfo* info) {
   for (const std::string& text : split(texts.terms, ' ')) {
     const int t = constants.term_count++;
     if (t == kMaxTerms) reject("there may be at most 8 terms");
-    read_term(text, constants.terms[t], attributes.from_end[t]);
+    read_term(text, constants, t, attributes.from_end[t]);
   }
-  for (const std::string& name : split(texts.inputs, ' '))
-    attributes.inputs.push_back(read_input(name, constants.term_count));
+  for (const std::string& name : split(texts.inputs, ' ')) {
+    const Input& input = attributes.inputs.emplace_back(read_input(name, constants.term_count));
+    if (input.spec && kIndexingInputs.count(input.spec->name)) indexing_of(constants, input.term);
+  }
   if (attributes.inputs.empty() || attributes.inputs[0].name != "query")
     reject("the first input must be the query");
   return attributes;

@@ -10,6 +10,25 @@ void widen(Index& common, Index size) {
   if (common == 1) common = size;
 }
 
+void bind_table(const Operand& table, Index heads, Problem& p) {
+  Indexing& indexing = p.indexings[p.terms[table.term].indexing];
+  table.require(kBatch, p.batch, true);
+  table.require(kHead, heads, true);
+  table.require(kRow, indexing.regions ? 3 : 1, false);
+  if (indexing.elements) table.fail("is its term's second table");
+  indexing.elements = table.size[kColumn];
+  if (!indexing.elements && p.keys && !p.has_no_output()) table.fail("is empty");
+}
+
+bool is_complete(const Problem& p, const Term& term) {
+  static const Indexing none;
+  const Indexing& x = term.indexing < 0 ? none : p.indexings[term.indexing];
+  const bool gains = term.bias || term.slopes || (x.table && x.table.type != Type::boolean);
+  return (x.table ? bool{x.row_index} : !x.row_index && !x.key_index && !x.regions) &&
+         bool{x.labels} == (x.least || x.most) &&
+         !(term.action == Action::zero && (gains || term.fill != 0));
+}
+
 // Afterwards the problem has the padded batch's sizes.
 void bind_slots(const Operand& slots, Operands& operands, Call& call) {
   Problem& p = call.problem;
@@ -75,14 +94,17 @@ Call bind(const Api& api, Context* context, const Attributes& attributes) {
   const Index output_size[] = {p.batch, heads, p.queries, p.value_size};
   if (slots) bind_slots(*slots, operands, call);
   for (const Operand& operand : operands) {
+    if (operand.spec->role == "table") bind_table(operand, heads, p);
     if (operand.spec->role != "scores") continue;
-    operand.require(kBatch, p.batch, true);
-    operand.require(kHead, heads, true);
-    operand.require(kRow, p.queries, true);
-    operand.require(kColumn, operand.spec->axes[kColumn] == 'j' ? p.keys : 1, true);
+    const Index full[] = {p.batch, heads, p.queries, p.keys};
+    for (const Axis axis : {kBatch, kHead, kRow, kColumn})
+      operand.require(axis, operand.spec->axes[axis] == '1' ? 1 : full[axis], true);
   }
-  for (int t = 0; t < p.term_count; ++t)
+  for (int t = 0; t < p.term_count; ++t) {
     if (attributes.from_end[t]) p.terms[t].shift = p.keys - p.queries;
+    if (!p.has_no_output() && p.keys && !is_complete(p, p.terms[t]))
+      reject("the inputs of term " + std::to_string(t) + " do not fit together");
+  }
   p.output = allocate_output(api, context, 0, attributes.output, output_size, query);
   if (call.step.has_cache) allocate_presents(api, context, attributes.cache, operands, call);
   return call;

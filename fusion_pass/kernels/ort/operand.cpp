@@ -61,6 +61,7 @@ Operands::Operands(const Api& api, const Context* context, const Attributes& att
     Operand& operand = emplace_back();
     operand.name = input.name.c_str();
     operand.spec = input.spec;
+    operand.term = input.term;
     operand.tensor = read_tensor(api, value, operand.name);
     operand.view.type = type_of(operand, *input.spec);
     if (input.spec->role == "matrix") {

@@ -14,6 +14,7 @@ enum Axis { kBatch, kHead, kRow, kColumn };
 struct Operand {
   const char* name = "";
   const Spec* spec = nullptr;
+  int term = 0;  // if it is a term's
   Tensor tensor;
   Index size[4] = {1, 1, 1, 1};
   View view;

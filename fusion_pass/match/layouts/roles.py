@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from fusion_pass.graph.shapes.contraction import Contraction
@@ -21,7 +21,7 @@ from fusion_pass.match.layouts.axes import (
     regroup,
 )
 from fusion_pass.match.scores.chain import Step
-from fusion_pass.match.scores.folding import softmax_axis
+from fusion_pass.match.scores.folding import softmax_axes
 from fusion_pass.match.site import Refusal
 
 _MAX_HEAD_GUESSES = 4
@@ -46,32 +46,41 @@ def readings(graph: Graph, node: Node, first: Contraction, steps: list[Step]) ->
         raise Refusal(f"{node} does not sum over exactly one shared axis")
     sizes = dict(zip(first.result, graph.shape(node.output), strict=True))
     at_softmax = _follow(graph, tuple((Piece(*item),) for item in sizes.items()), steps)
-    key = _key_label(first, sizes, at_softmax, steps[-1].node)
-    query_side = 1 if key in first.labels[0] else 0
+    keys = _key_labels(first, sizes, at_softmax, steps[-1].node)
+    query_side = 1 if keys[0] in first.labels[0] else 0
     own = [c for c in first.result if c not in first.labels[1 - query_side]]
-    if key in first.labels[query_side] or not own:
+    if any(key in first.labels[query_side] for key in keys) or not own:
         raise Refusal("it does not normalise over the keys alone, so it is not attention")
     query = first.operands[query_side]
     depth = graph.shape(query)[first.labels[query_side].index(first.summed)]
-    known = {key: (Piece("j", sizes[key]),), first.summed: (Piece("d", depth),)}
-    rows = own[-1]
-    leading = [label for label in first.result if label not in (key, rows)]
+    known = _spread("j", keys, sizes) | {first.summed: (Piece("d", depth),)}
+    rows = own[-len(keys) :]  # if the keys have several axes, the queries usually have as many
+    leading = [label for label in first.result if label not in (*keys, *rows)]
     shape = tuple(sizes[label] for label in leading)
 
     for group, group_first in _folded_groups(at_softmax, rows):
         for heads in _head_counts(graph, query, shape, steps):
-            batch, queries = divide(product(shape), heads), divide(sizes[rows], group)
+            batch, queries = divide(product(shape), heads), divide(sizes[rows[0]], group)
             if batch is None or queries is None:
                 continue
             outer, inner = Piece("h", heads * group).split(heads, group)
             axes = regroup(((Piece("b", batch),), (outer,)), shape)
             if len(shape) == 1 and heads == 1:
                 axes = ((Piece("b", batch),),)
-            row_axis = [Piece("i", queries)] + [inner] * (group != 1)
             if axes is not None:
-                labels = known | dict(zip(leading, axes, strict=True))
-                labels[rows] = tuple(reversed(row_axis) if group_first else row_axis)
+                labels = known | dict(zip(leading, axes, strict=True)) | _spread("i", rows, sizes)
+                if group != 1:
+                    labels[rows[0]] = (Piece("i", queries), inner)[:: -1 if group_first else 1]
                 yield Roles(query_side, labels)
+
+
+def _spread(role: str, labels: Sequence[str], sizes: Mapping[str, Size]) -> dict[str, Axis]:
+    """One role over the axes with these labels."""
+    own = [sizes[label] for label in labels]
+    return {
+        label: (Piece(role, own[i], product(own[:i]), product(own[i + 1 :])),)
+        for i, label in enumerate(labels)
+    }
 
 
 def _follow(graph: Graph, axes: Axes, steps: list[Step]) -> Axes:
@@ -94,19 +103,24 @@ def _follow(graph: Graph, axes: Axes, steps: list[Step]) -> Axes:
     return axes
 
 
-def _key_label(first: Contraction, sizes: Mapping[str, Size], axes: Axes, softmax: Node) -> str:
-    pieces = axes[softmax_axis(softmax)]
-    if len(pieces) == 1 and pieces[0].whole:
-        return pieces[0].role
-    if not flatten([pieces]) and sizes[first.result[-1]] == 1:
-        return first.result[-1]
+def _key_labels(
+    first: Contraction, sizes: Mapping[str, Size], axes: Axes, softmax: Node
+) -> list[str]:
+    inside = softmax_axes(softmax)
+    pieces = [piece for index in inside for piece in axes[index]]
+    outside = {piece.role for piece in flatten(x for i, x in enumerate(axes) if i not in inside)}
+    roles = {piece.role for piece in flatten([tuple(pieces)]) or pieces[-1:]}
+    if roles and not roles & outside:
+        return [label for label in first.result if label in roles]
+    if not roles and sizes[first.result[-1]] == 1:
+        return [first.result[-1]]
     raise Refusal("it does not normalise over the keys alone, so it is not attention")
 
 
-def _folded_groups(axes: Axes, rows: str) -> Iterator[tuple[Size, bool]]:
+def _folded_groups(axes: Axes, rows: Sequence[str]) -> Iterator[tuple[Size, bool]]:
     """Multi-query exports fold a group's heads into the rows, and split them out for the mask.
     Gives the size of that group, and whether it comes before the queries."""
-    pieces = [piece for axis in axes for piece in axis if piece.role == rows]
+    pieces = [piece for axis in axes for piece in axis if [piece.role] == rows]
     if len(pieces) == 2:
         fixed = [piece for piece in pieces if isinstance(piece.size, int)]
         if len(fixed) == 1 and divide(product(p.size for p in pieces), fixed[0].size) is not None:

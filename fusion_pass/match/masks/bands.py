@@ -54,11 +54,7 @@ class _Region(NamedTuple):
 
 def band_of(algebra: Algebra, x: Recipe) -> Band | None:
     """The expression as a band, if it is one. With no edge, that band is the whole row."""
-    edges = [part for part in x.walk(ELEMENTWISE) if part.tag == EDGE]
-    if len(edges) > MAX_EDGES:
-        return None
-    regions = _regions(algebra, x, edges)
-    keys = tuple(dict.fromkeys(edge.inputs[0] for edge in edges))
+    regions, keys = _cut(algebra, x)
     match regions:
         case [(inside, _)]:
             return Band(inside, keys=keys)
@@ -71,6 +67,26 @@ def band_of(algebra: Algebra, x: Recipe) -> Band | None:
         ):
             return Band(inside, fill, first, after.shifted(-1), keys)
     return None
+
+
+def regions_of(algebra: Algebra, x: Recipe) -> tuple[Band, list[Recipe]] | None:
+    """A band with no fill, and the expression before, inside and after it; or just inside."""
+    regions, keys = _cut(algebra, x)
+    match regions:
+        case [(inside, _)]:
+            return Band(inside, keys=keys), [inside]
+        case [(inside, _), (after, Linear() as end)]:
+            return Band(inside, None, None, end.shifted(-1), keys), [inside, inside, after]
+        case [(before, _), (inside, first), (after, Linear() as end)]:
+            return Band(inside, None, first, end.shifted(-1), keys), [before, inside, after]
+    return None
+
+
+def _cut(algebra: Algebra, x: Recipe) -> tuple[list[_Region] | None, tuple[Recipe, ...]]:
+    """Its regions, and the positions that its edges compare."""
+    edges = [part for part in x.walk(ELEMENTWISE) if part.tag == EDGE]
+    regions = _regions(algebra, x, edges) if len(edges) <= MAX_EDGES else None
+    return regions, tuple(dict.fromkeys(edge.inputs[0] for edge in edges))
 
 
 def is_fill(case: Recipe, beside: Recipe) -> bool:

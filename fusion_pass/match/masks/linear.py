@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from itertools import permutations
 
 from fusion_pass.graph.recipes import recipe
 from fusion_pass.graph.recipes.expressions import FALSE, KEY, QUERY, TRUE, Algebra, varies
@@ -128,3 +129,18 @@ def compare(algebra: Algebra, op: str, a: Recipe, b: Recipe) -> Recipe | None:
     if sign < 0:
         return edge(algebra, key, rest)
     return algebra("Not", edge(algebra, key, (rest * -1).shifted(-1)))
+
+
+def divided(algebra: Algebra, x: Recipe, divisor: Recipe) -> tuple[Recipe, Recipe] | None:
+    """(i * n + j) divided by n is i, with the remainder j, if j counts up to n."""
+    form, by = linear(x), linear(divisor)
+    if x.dtype.kind != "i" or not form or not by or by.parts or form.constant != 0:
+        return None
+    for (high, stride), (low, step) in permutations(form.parts, 2) if len(form.parts) == 2 else ():
+        size: Size = stride
+        if high.op == "Mul" and high.inputs[1].op == "Size":
+            high, size = high.inputs[0], high.inputs[1].amount * stride
+        are_positions = high.op == low.op == "Positions" and step == 1 and size == by.constant
+        if are_positions and algebra.facts.at_least(size, low.shape[low.axis]):
+            return high, low
+    return None

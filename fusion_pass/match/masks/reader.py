@@ -20,7 +20,6 @@ from fusion_pass.graph.shapes.rules import permutation
 from fusion_pass.graph.shapes.sizes import Shape, Size, product
 from fusion_pass.graph.shapes.slicing import cuts
 from fusion_pass.graph.view import (
-    BOOL,
     FLOAT32,
     HALVES,
     INT64,
@@ -37,11 +36,12 @@ from fusion_pass.match.layouts.axes import (
     Axis,
     Piece,
     arrange,
+    flatten,
     is_plain,
     regroup,
     span,
 )
-from fusion_pass.match.masks.linear import Linear, compare, edge, linear
+from fusion_pass.match.masks.linear import Linear, compare, divided, edge, linear
 from fusion_pass.match.masks.stored import stored_band, stored_range, without_repeats
 from fusion_pass.match.site import Masks
 
@@ -75,6 +75,7 @@ class MaskReader:
     def __init__(self, graph: Graph, *, widen: bool, masks: Masks) -> None:
         """With `widen`, 16-bit floats are computed in fp32, as for the sites of a 16-bit model."""
         self._explains, self.checks_lengths = masks is not Masks.OPAQUE, masks is Masks.CHECKED
+        self.indexes = masks is Masks.INDEXED
         self.graph, self.algebra, self._widen = graph, Algebra(graph.facts), widen
         self._known: dict[tuple[Value, Window], Recipe] = {}
         self._sources: dict[Recipe, tuple[Value, Window]] = {}
@@ -120,7 +121,8 @@ class MaskReader:
             self._budget -= 1
             self._depth += 1
             try:
-                found = self._explain(value, window) or self._leaf(value, window)
+                found = self._explain(value, window) or self._looked_up(value, window)
+                found = found or self._leaf(value, window)
             finally:
                 self._depth -= 1
             self._known[value, window] = found
@@ -135,7 +137,7 @@ class MaskReader:
             found = self.read(value, window)
         finally:
             self._overreaching = before
-        if any(part.op == "Slice" for part in found.walk()):
+        if any(part.op in ("Slice", "Gather") for part in found.walk()):
             raise Unknown
         return found
 
@@ -148,11 +150,13 @@ class MaskReader:
         start = recipe.size(index.start)
         if index.picks:
             return self.algebra("Add", index.picks, start)
-        if span(index.pieces) == 1:
-            return start
-        if index.role is None:
-            raise Unknown
-        return self.algebra("Add", recipe.positions(index.role, span(index.pieces)), start)
+        within = recipe.size(0)
+        for piece in (piece for piece in index.pieces if piece.size != 1):
+            own = recipe.positions(ROLES.index(piece.role), piece.outer * piece.size * piece.inner)
+            own = self.algebra("Div", own, recipe.size(piece.inner))
+            own = own if piece.outer == 1 else self.algebra("Mod", own, recipe.size(piece.size))
+            within = self.algebra("Add", self.algebra("Mul", within, recipe.size(piece.size)), own)
+        return self.algebra("Add", within, start)
 
     def _explain(self, value: Value, window: Window) -> Recipe | None:
         node, content = value.producer, value.content
@@ -194,6 +198,8 @@ class MaskReader:
     def apply(self, op: str, *inputs: Recipe, dtype: DType | None = None) -> Recipe:
         if op == "NotEqual":
             return self.algebra("Not", self.apply("Equal", *inputs))
+        if op in ("Div", "FloorDiv", "Mod") and (parts := divided(self.algebra, *inputs)):
+            return self.algebra.cast(parts[op == "Mod"], inputs[0].dtype)
         if op not in COMPARISONS or all(x.op == "Constant" for x in inputs):
             return self.algebra(op, *inputs, dtype=dtype)
         if named := compare(self.algebra, op, *inputs):
@@ -202,6 +208,24 @@ class MaskReader:
             opposite = "Greater" if op == "LessOrEqual" else "Less"
             return self.algebra("Not", self.algebra(opposite, *inputs))
         return self.algebra(op, *inputs)
+
+    def _looked_up(self, value: Value, window: Window) -> Recipe | None:
+        """By each element's number, if it is picked by a tensor, or repeated within a role."""
+        pieces = flatten(index.pieces for index in window)
+        roles = {piece.role for piece in pieces}
+        is_repeated = roles >= {"i", "j"} and any(
+            span(own := tuple(x for x in pieces if x.role == role))
+            != own[0].outer * own[0].size * own[0].inner
+            for role in "ij"
+        )
+        if not self.indexes or not (is_repeated or any(index.picks for index in window)):
+            return None
+        x, number = recipe.existing(self.graph, value), recipe.size(0)
+        for axis, index in enumerate(window):
+            stride = recipe.size(product(x.shape[axis + 1 :]))
+            number = self.algebra("Add", number, self.algebra("Mul", self.position(index), stride))
+        flat = recipe.cast(recipe.reshape(x, [product(x.shape)]), self.working_type(x.dtype))
+        return recipe.gather(flat, number, 0)
 
     def _leaf(self, value: Value, window: Window) -> Recipe:
         if any(index.picks for index in window):
@@ -216,6 +240,8 @@ class MaskReader:
 @reads(*ELEMENTWISE, "CastLike")
 def elementwise(reader: MaskReader, node: Node, window: Window) -> Recipe:
     shape, dtype = reader.graph.shape(node.output), reader.working_type(node.output.dtype)
+    if node.attributes.get("fmod"):
+        raise Unknown
     if node.op in ("Cast", "CastLike"):
         return reader.algebra.cast(reader.read(node[0], window), dtype)
     inputs = [reader.broadcast(value, window, shape) for value in node.operands]
@@ -280,12 +306,10 @@ def picked(reader: MaskReader, node: Node, window: Window) -> Recipe:
     algebra, shape = reader.algebra, reader.graph.shape(node[0])
     axis = normal_axis(node.attributes.get("axis", 0), len(shape))
     end = axis + len(reader.graph.shape(node[1]))
-    if node[0].dtype != BOOL and product(shape[axis + 1 :]) == 1:
-        raise Unknown  # a table of single numbers, as for a relative position bias
-    given = algebra.cast(reader.read(node[1], window[axis:end]), INT64)
-    wrapped = algebra("Add", given, recipe.size(shape[axis]))
-    picks = algebra("Where", reader.apply("Less", given, recipe.size(0)), wrapped, given)
-    found = reader.read(node[0], (*window[:axis], Index(picks=picks), *window[end:]))
+    picks = _wrapped(reader, reader.read(node[1], window[axis:end]), shape[axis])
+    found = _worth_picking(
+        reader.read(node[0], (*window[:axis], Index(picks=picks), *window[end:]))
+    )
     if not node.attributes.get("zeros_outside"):  # in ONNX, an index out of range is an error
         return found
     below = reader.apply("Less", picks, recipe.size(0))
@@ -293,6 +317,19 @@ def picked(reader: MaskReader, node: Node, window: Window) -> Recipe:
         "And", algebra("Not", below), reader.apply("Less", picks, recipe.size(shape[axis]))
     )
     return algebra("Where", inside, found, recipe.constant(0, found.dtype))
+
+
+def _wrapped(reader: MaskReader, index: Recipe, size: Size) -> Recipe:
+    given = reader.algebra.cast(index, INT64)
+    from_end = reader.algebra("Add", given, recipe.size(size))
+    return reader.algebra("Where", reader.apply("Less", given, recipe.size(0)), from_end, given)
+
+
+def _worth_picking(x: Recipe) -> Recipe:
+    """A small tensor is better taken as it is than gathered again."""
+    if not is_quadratic(x) and any(part.op == "Gather" for part in x.walk(ELEMENTWISE)):
+        raise Unknown
+    return x
 
 
 @reads("GatherND")
@@ -303,22 +340,23 @@ def picked_in_order(reader: MaskReader, node: Node, window: Window) -> Recipe:
         raise Unknown
     indices = []
     for coordinate in range(depth):
-        form = linear(reader.read(node[1], (*window[: len(outer)], Index((), coordinate))))
-        if form is None or not reader.graph.facts.at_least(form.constant, 0):
+        given = reader.read(node[1], (*window[: len(outer)], Index((), coordinate)))
+        if (form := linear(given)) is None:
             raise Unknown
-        match form.parts:
+        match form.parts if reader.graph.facts.at_least(form.constant, 0) else None:
             case []:
                 indices.append(Index((), form.constant))
             case [(part, 1)] if part.op == "Positions":
                 piece = Piece(ROLES[part.axis], part.shape[part.axis])
                 indices.append(Index((piece,), form.constant))
             case _:
-                raise Unknown
+                size = reader.graph.shape(node[0])[coordinate]
+                indices.append(Index(picks=_wrapped(reader, given, size)))
     moved = (*indices, *window[len(outer) :])
     roles = [piece.role for index in moved for piece in index.pieces]
     if len(set(roles)) < len(roles):  # a diagonal
         raise Unknown
-    return reader.read(node[0], moved)
+    return _worth_picking(reader.read(node[0], moved))
 
 
 @reads("Transpose")

@@ -1,12 +1,13 @@
 """The mask algebra's second half: names the parts of an expression as terms of the op.
 
 For example, where((j <= i) & padding, 0, -inf) becomes one term with right=0, the mask `padding`
-and a fill of -inf. Whatever has no name stays a tensor, as a term's bias or mask.
+and a fill of -inf. Whatever has no name, and makes no table, stays a tensor, as a term's bias or mask.
 """
 
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -33,9 +34,10 @@ from fusion_pass.match.masks.bands import (
     slopes_of,
     stretchable,
 )
+from fusion_pass.match.masks.indexing import Indexer, is_dense
 from fusion_pass.match.masks.linear import Linear
 from fusion_pass.match.masks.reader import MaskReader
-from fusion_pass.op.attention import Action, Term
+from fusion_pass.op.attention import MAX_INDEXED, Action, Term
 
 _LARGE = 16
 _SUM_DEPTH = 3  # how many nested sums are taken apart
@@ -52,34 +54,68 @@ class TermNamer:
         """`keys` are the lengths of the scores' rows and of K, which the op makes sure agree."""
         self._reader, self._algebra = reader, reader.algebra
         self._queries, self._keys, self._key_counts = queries, keys[0], keys
+        self._indexer = Indexer(self._algebra, keys[0], partial(self._bounded, slopes=None))
+        self._indexed = 0  # how many terms have labels or a table
 
     def added(self, x: Recipe) -> list[Term[Recipe]]:
         """The terms for scores + x."""
-        return self._named(x, _SUM_DEPTH) or [Term(bias=self._tensor(x))] * (not equals(x, 0))
+        return self._finished(self._named(x, _SUM_DEPTH) or [Term(bias=x)] * (not equals(x, 0)))
 
-    def replaced(self, keep: Recipe, fill: float) -> list[Term[Recipe]]:
+    def replaced(
+        self, keep: Recipe, fill: float, action: Action = Action.REPLACE
+    ) -> list[Term[Recipe]]:
         """The terms for where(keep, scores, fill)."""
-        base: Term[Recipe] = Term(action=Action.REPLACE, fill=fill)
+        base: Term[Recipe] = Term(action=action, fill=fill)
         band = band_of(self._algebra, keep)
         if band and band.fill in (None, FALSE) and (term := self._bounded(base, band, None)):
             term = self._masked(term, band.inside)
         else:
             term = self._masked(base, keep)
-        return [] if term == base else [term]
+        return [] if term == base else self._finished([term])
+
+    def _finished(self, terms: list[Term[Recipe]]) -> list[Term[Recipe]]:
+        """With labels and tables where they fit, and the graph's own tensors for what is dense."""
+        found = []
+        for term in terms:
+            indexed = self._as_indexed(term) if is_dense(term) else None
+            if indexed and self._indexed + len(indexed) <= MAX_INDEXED:
+                self._indexed += len(indexed)
+                found += indexed
+            else:
+                mask, bias = term.mask, term.bias
+                found.append(
+                    replace(
+                        term,
+                        mask=mask and self._reader.reuse(mask),
+                        bias=bias and self._tensor(bias),
+                    )
+                )
+        return found
+
+    def _as_indexed(self, term: Term[Recipe]) -> list[Term[Recipe]] | None:
+        if not self._reader.indexes:
+            return None
+        if term.bias and term == Term(bias=term.bias):  # its masks have not been peeled off yet
+            peeled = self._added_band(Band(term.bias))
+            if peeled and (found := self._indexer.indexed(peeled)):
+                return found
+        return self._indexer.indexed(term)
 
     def _named(self, x: Recipe, depth: int) -> list[Term[Recipe]] | None:
         """The terms for scores + x, or None if they gain nothing over passing `x` as it is."""
         if equals(x, 0):
             return None
         if not is_quadratic(x) and not two_valued(x):
-            return [Term(bias=self._tensor(x))] if varies(x, KEY) else None
+            return [Term(bias=x)] if varies(x, KEY) else None
         band = band_of(self._algebra, x)
         term = self._added_band(band) if band else None
         if term and not (term.bias and is_quadratic(term.bias)):
             return [term]
         if depth and (parts := self._named_parts(x, depth - 1)):
             return parts
-        return [term] if term and term != Term(bias=term.bias) else None
+        if term and term != Term(bias=term.bias):
+            return [term]
+        return [Term(bias=x)] if self._as_indexed(Term(bias=x)) else None
 
     def _named_parts(self, x: Recipe, depth: int) -> list[Term[Recipe]] | None:
         """The terms for each side of a + b or a - b, if at least one side has a name."""
@@ -92,7 +128,7 @@ class TermNamer:
         terms = [term for found in named.values() for term in found or ()]
         if not terms or any(map(_is_large, terms)):
             return None
-        return [Term(bias=self._tensor(sides[i])) for i in named if not named[i]] + terms
+        return [Term(bias=sides[i]) for i in named if not named[i]] + terms
 
     def _added_band(self, band: Band) -> Term[Recipe] | None:
         """The one term that adds the band: its bounds, its masks, and its slopes or its bias."""
@@ -107,7 +143,7 @@ class TermNamer:
             return None
         for mask in masks:
             term = self._masked(term, mask)
-        return term if slopes or equals(inside, 0) else replace(term, bias=self._tensor(inside))
+        return term if slopes or equals(inside, 0) else replace(term, bias=inside)
 
     def _peeled(self, band: Band) -> tuple[Recipe, float, list[Recipe]]:
         """(x, fill, [a, b]) for a band round where(a, where(b, x, fill), fill)."""
@@ -180,7 +216,7 @@ class TermNamer:
 
     def _masked(self, term: Term[Recipe], keep: Recipe) -> Term[Recipe]:
         """The term, keeping only the keys for which `keep` holds too."""
-        mask = self._algebra("And", term.mask or TRUE, self._reader.reuse(keep))
+        mask = self._algebra("And", term.mask or TRUE, keep)
         return replace(term, mask=None if mask is TRUE else mask)
 
     def _tensor(self, x: Recipe) -> Recipe:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from fusion_pass.graph.idioms.softmax import RENORMALISE
 from fusion_pass.graph.kinds import ROUNDING
 from fusion_pass.graph.shapes.contraction import PRODUCTS
 from fusion_pass.graph.view import Node, Value, is_float
@@ -91,7 +92,7 @@ def _paths_on(value: Value, steps: list[Step], seen: set[Node]) -> Iterator[list
         seen.add(node)
         path = [*steps, Step(node, node.inputs.index(value))]
         yield path
-        passes = node.op in _PASSING | {"Slice"} and path[-1].index == 0
+        passes = node.op in _PASSING | {"Div", "Slice", RENORMALISE} and path[-1].index == 0
         if passes or node.op in ("Where", "Mul"):
             yield from _paths_on(node.output, path, seen)
 
@@ -106,7 +107,7 @@ def _why_no_product(softmax: Node) -> str:
     for node in reached:
         if node.op in ROUNDING:
             return f"its probabilities are quantised by {node}, and the op would not round them"
-    ends = [node for node in reached if node.op not in _PASSING | {"IsNaN", "Where"}]
+    ends = [node for node in reached if node.op not in _PASSING | {"IsNaN", "Mul", "Where"}]
     if ends:
         return f"its probabilities go to {ends[0]}, not to a matrix product"
     return "no matrix product follows it, so it is not attention"

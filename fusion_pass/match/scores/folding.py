@@ -15,11 +15,11 @@ from fusion_pass.graph.recipes.recipe import Recipe
 from fusion_pass.graph.rule_table import RuleTable
 from fusion_pass.graph.shapes.rules import permutation
 from fusion_pass.graph.shapes.sizes import Size, product
-from fusion_pass.graph.shapes.slicing import cuts
 from fusion_pass.graph.view import FLOAT32, DType, Node, Value, is_float, normal_axis
 from fusion_pass.match.layouts.axes import (
     RESHAPES,
     Axes,
+    Piece,
     fit,
     flatten,
     is_plain,
@@ -31,7 +31,9 @@ from fusion_pass.match.masks.reader import MaskReader
 from fusion_pass.match.scores.chain import Step
 from fusion_pass.match.scores.guards import dead_row_test
 from fusion_pass.match.site import Refusal, require_private
-from fusion_pass.op.attention import ABSORBING, Action
+from fusion_pass.op.attention import Action
+
+ONE = recipe.constant(1, FLOAT32)
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,11 @@ class Scores:
     shifted: bool = False  # each row's maximum has been subtracted
     nan_guard: bool = False
     safe: bool = False  # the source turns a row of -inf into zeros
+    # After the softmax: the weights that stay, and factors for each row and for each key.
+    kept: Recipe = TRUE
+    row_factor: Recipe = ONE
+    key_factor: Recipe = ONE
+    notes: tuple[str, ...] = ()
 
     def size(self, role: str) -> Size:
         return product(piece.size for piece in flatten(self.axes) if piece.role == role)
@@ -67,18 +74,21 @@ class Scores:
     def then(self, action: Action, tensor: Recipe, fill: float = 0.0) -> Scores:
         if math.isnan(fill):
             raise Refusal("its mask fills scores with NaN")
-        if action is Action.ADD and equals(tensor, 0):
+        if (action is Action.ADD and equals(tensor, 0)) or (
+            action is Action.REPLACE and tensor is TRUE
+        ):
             return self
         return replace(self, changes=(*self.changes, Change(action, tensor, fill)))
 
-    def is_key_axis(self, axis: int) -> bool:
-        pieces = flatten([self.axes[normal_axis(axis, len(self.axes))]])
+    def is_key_axis(self, *axes: int) -> bool:
+        """Whether these together are the keys."""
+        pieces = flatten(self.axes[normal_axis(axis, len(self.axes))] for axis in axes)
         return all(piece.role == "j" for piece in pieces) and span(tuple(pieces)) == self.size("j")
 
 
 Rule = Callable[[Scores, Step], Scores]
-_BEFORE, _AFTER = RuleTable[Rule](), RuleTable[Rule]()
-folds, folds_after = _BEFORE.add, _AFTER.add  # for ops before the softmax, and after it
+_BEFORE, AFTER = RuleTable[Rule](), RuleTable[Rule]()
+folds, folds_after = _BEFORE.add, AFTER.add  # for ops before the softmax, and after it
 
 
 def fold_scores(scores: Scores, steps: list[Step], after: list[Step]) -> Scores:
@@ -89,7 +99,7 @@ def fold_scores(scores: Scores, steps: list[Step], after: list[Step]) -> Scores:
     for step in steps:
         node = step.node
         row_max = _row_max(step)
-        require_private(step.source, "scores", node, *row_max, *testers)
+        require_private(step.source, "scores", node, *row_max, *testers, *_shifting(step))
         if step.source in step.others:
             raise Refusal(f"its scores are used twice by {node}")
         closed = scores.shifted or scores.sinks is not None
@@ -102,17 +112,7 @@ def fold_scores(scores: Scores, steps: list[Step], after: list[Step]) -> Scores:
     return scores
 
 
-def fold_probabilities(scores: Scores, steps: list[Step]) -> Scores:
-    for step in steps:
-        if scores.sink_column is not None and step.node.op not in ("Slice", "Cast", "CastLike"):
-            raise Refusal(f"{step.node} sees the sink column of its probabilities")
-        scores = _AFTER[step.node.op](scores, step)
-    if scores.sink_column is not None:
-        raise Refusal("a column that is joined to its scores also has a value vector")
-    return scores
-
-
-def _stretched(scores: Scores, step: Step) -> Scores:
+def stretched(scores: Scores, step: Step) -> Scores:
     """The other operands of an elementwise op may broadcast the scores to a larger shape."""
     if step.source.dtype == np.float64:
         raise Refusal(f"{step.node} changes the scores in float64")
@@ -122,9 +122,14 @@ def _stretched(scores: Scores, step: Step) -> Scores:
     before = (1,) * (len(shape) - len(before)) + before
     for index, (old, new) in enumerate(zip(before, shape, strict=True)):
         if old != new:
-            if not is_plain(axes[index]):
+            spare = [role for role in "bh" if all(x.role != role for x in flatten(axes))]
+            if old == 1 and spare and not is_plain(axes[index]):
+                axes = [tuple(x for x in axis if x.role != spare[0]) for axis in axes]
+                axes[index] = (Piece(spare[0], new),)
+            elif is_plain(axes[index]):
+                axes[index] = fit(axes[index], new)
+            else:
                 raise Refusal(f"{step.node} may broadcast the scores along a new axis")
-            axes[index] = fit(axes[index], new)
     return replace(scores, axes=tuple(axes))
 
 
@@ -167,7 +172,7 @@ def dropout(scores: Scores, step: Step) -> Scores:
 
 @folds("Add", "Sum")
 def added(scores: Scores, step: Step) -> Scores:
-    scores = _stretched(scores, step)
+    scores = stretched(scores, step)
     for other in step.others:
         scores = scores.then(Action.ADD, scores.read(other))
     return scores
@@ -176,7 +181,7 @@ def added(scores: Scores, step: Step) -> Scores:
 @folds("Sub")
 def subtracted(scores: Scores, step: Step) -> Scores:
     """s - b == s + -b, and b - s == -s + b"""
-    scores = _stretched(scores, step)
+    scores = stretched(scores, step)
     other = scores.read(step.others[0])
     if step.index == 0:
         return scores.then(Action.ADD, scores.reader.algebra("Neg", other))
@@ -190,7 +195,7 @@ def negated(scores: Scores, step: Step) -> Scores:
 
 @folds("Mul", "Div")
 def scaled(scores: Scores, step: Step) -> Scores:
-    scores = _stretched(scores, step)
+    scores = stretched(scores, step)
     factor = scores.read(step.others[0])
     choice = two_valued(factor) if step.node.op == "Mul" else None
     if choice and {choice[1].number, choice[2].number} == {0, 1}:  # s * mask
@@ -239,15 +244,32 @@ def capped(scores: Scores, step: Step) -> Scores:
 @folds("Where")
 def masked(scores: Scores, step: Step) -> Scores:
     """where(keep, s, x) == where(keep, s, 0) + where(keep, 0, x), for an x that is no constant."""
-    scores = _stretched(scores, step)
-    keep, other = _kept(scores, step), scores.read(step.others[1])
+    scores = stretched(scores, step)
+    keep = kept_by(scores, step)
+    for node in _shifting(step):  # where(keep, s, s + x) == s + where(keep, 0, x)
+        amount = scores.read(node[node[0] is step.source])
+        amount = scores.reader.algebra("Neg", amount) if node.op == "Sub" else amount
+        zero = recipe.constant(0, amount.dtype)
+        return scores.then(Action.ADD, scores.reader.algebra("Where", keep, zero, amount))
+    other = scores.read(step.others[1])
     if other.scalar is not None:
         return scores.then(Action.REPLACE, keep, other.number)
     filling = scores.reader.algebra("Where", keep, recipe.constant(0, FLOAT32), other)
     return scores.then(Action.REPLACE, keep, 0.0).then(Action.ADD, filling)
 
 
-def _kept(scores: Scores, step: Step) -> Recipe:
+def _shifting(step: Step) -> list[Node]:
+    """The Add or Sub that gives a Where's other case from the same scores, if there is one."""
+    other = step.others[1] if step.node.op == "Where" and step.index else None
+    node = (
+        other.producer if other and other.readers == [step.node] and not other.is_output else None
+    )
+    if not node or node.op not in ("Add", "Sub") or node[0] is node[1]:
+        return []
+    return [node] if step.source in node.operands[: 1 if node.op == "Sub" else 2] else []
+
+
+def kept_by(scores: Scores, step: Step) -> Recipe:
     condition = scores.read(step.node[0])
     return condition if step.index == 1 else scores.reader.algebra("Not", condition)
 
@@ -258,7 +280,7 @@ def floored(scores: Scores, step: Step) -> Scores:
     low: float | None
     high: float | None
     if node.op == "Max":
-        scores = _stretched(scores, step)
+        scores = stretched(scores, step)
         least = scores.read(step.others[0]).scalar if len(step.others) == 1 else None
         low, high = None if least is None else float(least), math.inf
     else:
@@ -293,88 +315,24 @@ def _row_max(step: Step) -> list[Node]:
 def _shifted(scores: Scores, reduction: Node) -> Scores:
     """softmax(s - max(s)) == softmax(s)"""
     axes = reduction.integers("axes", 1) or ()
-    if (
-        len(axes) != 1
-        or not scores.is_key_axis(axes[0])
-        or not reduction.attributes.get("keepdims", 1)
-    ):
+    if not axes or not scores.is_key_axis(*axes) or not reduction.attributes.get("keepdims", 1):
         raise Refusal(f"{reduction} takes the scores' maximum over more than the keys")
     require_private(reduction.output, "row maxima", *reduction.output.readers[:1])
     return replace(scores, shifted=True)
 
 
-def softmax_axis(node: Node) -> int:
-    """The one axis that a Softmax normalises."""
+def softmax_axes(node: Node) -> list[int]:
+    """Those that a Softmax normalises."""
+    if "axes" in node.attributes:
+        return [*node.attributes["axes"]]
     shape = node.graph.shape(node[0])
     axis = normal_axis(node.attributes.get("axis", -1), len(shape))
-    if node.attributes.get("flattens") and product(shape[axis + 1 :]) != 1:
-        long = [later for later in range(axis, len(shape)) if shape[later] != 1]
-        if len(long) > 1:
-            raise Refusal("it normalises over several axes at once, so it is not attention")
-        return long[0]
-    return axis
+    later = range(axis, len(shape)) if node.attributes.get("flattens") else ()
+    return [index for index in later if shape[index] != 1] or [axis]
 
 
 @folds("Softmax")
 def normalised(scores: Scores, step: Step) -> Scores:
-    if not scores.is_key_axis(softmax_axis(step.node)):
+    if not scores.is_key_axis(*softmax_axes(step.node)):
         raise Refusal("it does not normalise over the keys alone, so it is not attention")
     return scores
-
-
-@folds_after("Slice")
-def without_sinks(scores: Scores, step: Step) -> Scores:
-    facts = scores.reader.graph.facts
-    shape, found = scores.reader.graph.shape(step.source), False
-    for axis, cut in cuts(step.node).items():
-        taken = [None if n is None else facts.resolve(n) for n in (cut.start, cut.length, cut.step)]
-        if scores.sink_column is not None and scores.is_key_axis(axis):
-            found = taken == [scores.sink_column + 1, scores.size("j"), 1]
-        elif taken != [0, shape[axis], 1]:
-            raise Refusal(f"{step.node} drops some of its probabilities")
-    if scores.sink_column is not None and not found:
-        raise Refusal(f"{step.node} does not drop exactly the sink column")
-    return replace(scores, sink_column=None)
-
-
-@folds_after("Where")
-def guarded(scores: Scores, step: Step) -> Scores:
-    node = step.node
-    scores = _stretched(scores, step)
-    if step.index == 0 or not equals(scores.read(step.others[1]), 0):
-        raise Refusal(f"{node} replaces probabilities with something other than 0")
-    test = node[0].producer
-    if test and test.op == "IsNaN" and test[0] is step.source:
-        if step.index != 2:
-            raise Refusal(f"{node} keeps only the probabilities that are NaN")
-        return replace(scores, nan_guard=True)
-    softmax = step.source.producer
-    while softmax and softmax.op in ("Cast", "Identity"):
-        softmax = softmax[0].producer
-    if softmax and softmax.op == "Softmax" and (dead := dead_row_test(node[0], softmax[0])):
-        if not scores.is_key_axis(dead.axis) or dead.negated != (step.index == 1):
-            raise Refusal(f"{node} zeroes other rows than those that are all -inf")
-        return replace(scores, safe=True)
-    return _zeroed(scores, _kept(scores, step), node)
-
-
-@folds_after("Mul")
-def weighted(scores: Scores, step: Step) -> Scores:
-    scores = _stretched(scores, step)
-    factor = scores.read(step.others[0])
-    if equals(factor, 1):
-        return scores
-    choice = two_valued(factor)
-    if not choice or (choice[1].number, choice[2].number) != (1, 0):
-        raise Refusal(f"{step.node} scales its probabilities after they are normalised")
-    return _zeroed(scores, choice[0], step.node)
-
-
-def _zeroed(scores: Scores, keep: Recipe, node: Node) -> Scores:
-    """Zeroing whole rows, or weights that are masked already, is masking them with -inf."""
-    if not varies(keep, KEY):
-        return scores.then(Action.REPLACE, keep, -math.inf)
-    last = scores.changes[-1] if scores.changes else None
-    if last and last.action is Action.REPLACE and last.tensor is keep and last.fill <= ABSORBING:
-        return replace(scores, changes=(*scores.changes[:-1], replace(last, fill=-math.inf)))
-    raise Refusal(f"{node} masks its probabilities after they are normalised")

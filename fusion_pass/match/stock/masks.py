@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, cached_property
 
 import numpy as np
 
@@ -31,7 +31,7 @@ class StockMasks:
     sizes: Shape  # of the scores
     past: Size
 
-    @property
+    @cached_property
     def namer(self) -> TermNamer:
         return TermNamer(self.reader, *self.sizes[2:])
 

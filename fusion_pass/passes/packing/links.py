@@ -70,7 +70,7 @@ def _aligned(node: Node, inputs: Iterable[int] | None = None, mixed: Iterable[in
 @links(
     *ELEMENTWISE,
     *("Celu", "Clip", "Cos", "Elu", "Erf", "Exp", "Gelu", "HardSigmoid", "HardSwish", "IsInf"),
-    *("IsNaN", "LeakyRelu", "Mean", "Mish", "Mod", "PRelu", "Relu", "Round", "Selu", "Sigmoid"),
+    *("IsNaN", "LeakyRelu", "Mean", "Mish", "PRelu", "Relu", "Round", "Selu", "Sigmoid"),
     *("Sign", "Sin", "Softplus", "Softsign", "Swish", "Tanh", "ThresholdedRelu"),
     *_contributed("BiasGelu", "FastGelu", "Gelu", "QuickGelu"),
     *_contributed("QLinearAdd", "QLinearLeakyRelu", "QLinearMul", "QLinearSigmoid"),
@@ -163,6 +163,11 @@ def _reduction(node: Node) -> Links:
     labels = [None if axis in mixed else axis for axis in range(_rank(node))]
     keeps = node.attributes.get("keepdims", 1)
     return Links({0: labels}, [x for x in labels if keeps or x is not None])
+
+
+@links("GlobalAveragePool", "GlobalMaxPool")
+def _global_pool(node: Node) -> Links:
+    return _aligned(node, mixed=range(2, _rank(node)))
 
 
 @links("Gather")

@@ -13,7 +13,10 @@ PER_ROW, PER_KEY, DENSE = 1, 2, 3
 AMPERE, DECODE, HOPPER = range(3)
 
 _INT = ctypes.c_int
-TermFeatures = record(("action left right absolute offset slopes bias bias_type mask", _INT))
+TermFeatures = record(
+    ("action left right absolute offset slopes bias bias_type mask", _INT),
+    ("labels table table_type key_index regions", _INT),
+)
 Features = record(
     ("operands output_type head_size value_size aligned prescaled softcap term_count", _INT),
     ("terms", TermFeatures * 8),

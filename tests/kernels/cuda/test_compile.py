@@ -46,6 +46,13 @@ COMMON = {
 }
 RARE = {
     "everything": features(80, *EVERYTHING, softcap=1, prescaled=1),
+    "indexed": features(
+        64,
+        {"labels": 1, "right": 1},
+        {"table": 1, "table_type": F16, "key_index": 1},
+        {"action": 1, "table": 1, "table_type": 3, "regions": 1},
+    ),
+    "zeroed": features(64, {"action": 3, "right": 1, "mask": PER_KEY}),
     "rounded first": features(256, PADDING, output_type=F32),
     "odd, full float32": features(43, CAUSAL, operands=SPLIT_TF32, value_size=7),
     "sliced": features(576, CAUSAL, value_size=512),

@@ -20,18 +20,20 @@ from fusion_pass.graph.view import Node
 from fusion_pass.match.site import Masks, Site
 from fusion_pass.op import stored
 from fusion_pass.op.attention import Attention
-from fusion_pass.op.features import PLAIN, STEP, VERSION_1, features
+from fusion_pass.op.features import PLAIN, STEP, TERMS, features
 
 _BEFORE_OPSET_9 = PLAIN | {"scales", "terms", "add", "bias"}
 
 
 class Native:
     runs_our_kernel = True
-    accepts = VERSION_1 | STEP
+    accepts = TERMS | STEP
 
     def __init__(self, model: ir.Model) -> None:
         self._opset, self._is_newer = standard_opset(model), is_newer(model)
-        self.masks = Masks.NAMED if self._opset >= 9 else Masks.OPAQUE  # 9 is the first with Where
+        # Opset 9 is the first with Where, and 11 the first with Range.
+        named = Masks.INDEXED if self._opset >= 11 else Masks.NAMED
+        self.masks = named if self._opset >= 9 else Masks.OPAQUE
         self._calls: dict[ir.Node, Attention[Recipe]] = {}
 
     def obstacle(self, site: Site) -> str | None:
@@ -45,6 +47,9 @@ class Native:
         if self._opset < 11 and site.attention.has_step:
             return "the op's cache and rotation need opset 11 or later"
         return None
+
+    def is_dense(self, site: Site) -> bool:
+        return site.is_dense
 
     def is_settled(self, anchor: Node) -> bool:
         """The matcher does not read our op, so no site is."""

@@ -12,6 +12,7 @@ import onnx_ir as ir
 from fusion_pass.formats.onnx.editor import Editor
 from fusion_pass.formats.onnx.targets.target import Lowered
 from fusion_pass.formats.onnx.view import standard_opset
+from fusion_pass.graph.recipes.expressions import is_quadratic
 from fusion_pass.graph.recipes.recipe import Recipe
 from fusion_pass.graph.view import HALVES, Node
 from fusion_pass.lower.additive import ADDITIVE, cannot_be_added
@@ -67,6 +68,11 @@ class StockTarget(ABC):
         if what := cannot_be_added(call.attention.terms):
             return f"{what}, and the stock op can only add; {INSTEAD}"
         return self.cannot_take(call)
+
+    def is_dense(self, site: Site) -> bool:
+        inputs = self.node(call := self._call(site)).inputs
+        mask = call.mask.added
+        return bool(mask and is_quadratic(mask) and any(x and mask in x.walk() for x in inputs[3:]))
 
     def unspecified(self, site: Site) -> Recipe | None:
         return self._call(site).unspecified() if self._unspecified_padding else None

@@ -30,6 +30,8 @@ class OnnxTarget(Protocol):
     def obstacle(self, site: Site) -> str | None:
         """Why it cannot take a site, if it cannot."""
 
+    def is_dense(self, site: Site) -> bool: ...
+
     def is_settled(self, anchor: Node) -> bool:
         """Whether a node is what the target would write."""
 

@@ -15,7 +15,7 @@ from fusion_pass.formats.openvino.package import Port
 from fusion_pass.formats.openvino.targets.pinning import pinned_op
 from fusion_pass.formats.openvino.types import dimensions
 from fusion_pass.graph.kinds import comes_from_state
-from fusion_pass.graph.recipes.expressions import Algebra
+from fusion_pass.graph.recipes.expressions import Algebra, is_quadratic
 from fusion_pass.graph.recipes.recipe import Recipe
 from fusion_pass.graph.shapes.sizes import Size
 from fusion_pass.graph.view import FLOAT32
@@ -133,3 +133,11 @@ def _is_plainly_causal(terms: Sequence[Term[Recipe]]) -> bool:
     if len(terms) != 1 or not terms[0].hides:
         return False
     return terms[0] == Term(right=0, action=terms[0].action, fill=terms[0].fill)
+
+
+def is_dense(site: Site) -> bool:
+    """Whether the op gets a mask of Sq × Sk."""
+    (_, keys, rows), terms = _lengths(site), site.attention.terms
+    if rows == keys and _is_plainly_causal(terms):
+        return False
+    return is_quadratic(with_terms(Algebra(site.anchor.graph.facts), number(0), terms, rows, keys))

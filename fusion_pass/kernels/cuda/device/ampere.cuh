@@ -129,6 +129,7 @@ class Block {
       Scorer scorer(a_, item_, first_row(f));
       scorer.prepare(item_.visit(a_.grid, step));
       softmax_[f].weigh(s[f], scorer.apply(s[f]), outputs_[f]);
+      scorer.zero(s[f]);
     }
     multiply_values(s, values(), outputs_);
   }

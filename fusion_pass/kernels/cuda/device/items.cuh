@@ -44,7 +44,7 @@ template <typename Which>
 INLINE Summary surveyed(Which which, const Arguments& a, const RowTile& tile, int key_tile) {
   constexpr TermFeatures f = FEATURES_OF(which);
   const Summaries& s = a.summaries[Which::value];
-  if (!s.data) return {f.bias ? INF : 0, true, f.mask != kAbsent, f.bias != kAbsent};
+  if (!s.data) return {f.may_add() ? INF : 0, true, f.may_drop(), f.may_add()};
   const Index unit = min(tile.batch, s.batches - 1) * s.units + min(tile.unit, s.units - 1);
   return s
       .data[(unit * s.row_tiles + min(tile.index, s.row_tiles - 1)) * a.grid.key_tiles + key_tile];

@@ -60,7 +60,7 @@ INLINE void write_fresh_row(const Step& step, const Move& move, Index batch, Ind
 // Between a place in the padded batch and its slot.
 INLINE void move_token(const Step& step, const Move& move, Index batch, Index head, Index place,
                        int lane) {
-  const Index slot = step.slot(batch, place);
+  const Index slot = step.slots.column(batch, place);
   const bool present = 0 <= slot && slot < step.query.rows;
   const int bytes = move.size.columns * bytes_of(move.to.type);
   if (move.packing == Move::unpacks) {
@@ -83,7 +83,7 @@ extern "C" __global__ __launch_bounds__(kMoveThreads) void move(
   };
   if (blockIdx.y == moves.count) {
     for (Index i = thread; i < moves.batch * moves.keys; i += threads)
-      moves.mask[i] = step.slots ? step.slot(i / moves.keys, i % moves.keys) >= 0
+      moves.mask[i] = step.slots ? step.slots.column(i / moves.keys, i % moves.keys) >= 0
                                  : i % moves.keys < length(i / moves.keys);
     return;
   }

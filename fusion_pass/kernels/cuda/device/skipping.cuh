@@ -4,7 +4,7 @@
 // rows' maxima are known it checks that those scores must underflow. If not, it computes them.
 #pragma once
 
-#include "cuda/device/rows.cuh"
+#include "cuda/device/indexing.cuh"
 
 namespace fusion_pass::cuda {
 
@@ -93,9 +93,9 @@ class Outlook {
       const Ceiling before = verdict.ceiling, filled{-INF, fill};
       if constexpr (f.action == int(Action::floor)) {
         verdict.ceiling = before | filled;
-      } else {
+      } else if constexpr (!f.zeroes()) {
         Summary s{0, true, false, false};
-        if constexpr (f.bias || f.mask) s = summary_of(which);
+        if constexpr (f.is_surveyed()) s = summary_of(which);
         if constexpr (f.left || f.right) {
           s.keeps &= first <= geometry.some_last && last >= geometry.some_first;
           s.drops |= first < geometry.all_first || last > geometry.all_last;

@@ -51,6 +51,21 @@ INLINE Summary summarise(Which which, const Arguments& a, const RowTile& tile, i
     });
     s.keeps = __syncthreads_or(s.keeps), s.drops = __syncthreads_or(s.drops);
   }
+  if constexpr (f.is_indexed()) {
+    Summary own{-INF, false, false, false};
+    _Pragma("unroll 4") for (int within = threadIdx.x / kKeys; within < rows;
+                             within += kSurveyThreads / kKeys) {
+      float gain = 0;
+      bool kept = true;
+      RowIndexing<Which::value>(a.problem, tile.row(a.grid, within))
+          .see(key_tile * kKeys + threadIdx.x % kKeys, gain, kept);
+      own = {fmaxf(own.gain, fminf(gain, INF)), own.keeps || kept, own.drops || !kept,
+             own.biases || gain != 0};
+    }
+    s.gain = fminf(s.gain + max_across_block(own.gain), INF);
+    s.keeps &= bool(__syncthreads_or(own.keeps));
+    s.drops |= bool(__syncthreads_or(own.drops)), s.biases |= bool(__syncthreads_or(own.biases));
+  }
   return s;
 }
 
@@ -58,7 +73,7 @@ template <typename Which>
 INLINE Summary survey_tile(Which which, const Arguments& a, const RowTile& tile, int key_tile) {
   constexpr TermFeatures f = FEATURES_OF(which);
   // With nothing else to hide a tile, one row of a position bias shows all that matters.
-  if constexpr (kTerms == 1 && f.bias == kDense && !f.mask && !f.slopes) {
+  if constexpr (kTerms == 1 && f.bias == kDense && !f.mask && !f.slopes && !f.is_indexed()) {
     const Summary sample = summarise(which, a, tile, 1, key_tile);
     if (sample.biases && sample.gain > kLikelyHidden) return {INF, true, false, true};
   }
@@ -66,7 +81,7 @@ INLINE Summary survey_tile(Which which, const Arguments& a, const RowTile& tile,
 }
 
 constexpr bool kRowsMatter = any_term(kVariant.features, [](TermFeatures f) {
-  return f.left || f.right || f.slopes || f.bias == kDense || f.mask == kDense;
+  return f.left || f.right || f.slopes || f.bias == kDense || f.mask == kDense || f.is_indexed();
 });
 
 // A guess from one row near each end of one head. A wrong one costs only time.
@@ -115,7 +130,7 @@ extern "C" __global__ __launch_bounds__(kSurveyThreads) void survey(
     const int tiles = a.grid.key_tiles, key_tile = blockIdx.x % tiles;
     int line = blockIdx.x / tiles;
     for_terms([&](auto which) {
-      if constexpr (FEATURES_OF(which).bias || FEATURES_OF(which).mask) {
+      if constexpr (FEATURES_OF(which).is_surveyed()) {
         const Summaries& s = a.summaries[which.value];
         const int lines = s.batches * s.units * s.row_tiles, unit = line / max(s.row_tiles, 1);
         if (line >= 0 && line < lines) {

@@ -80,6 +80,13 @@ class Scorer {
     return rest;
   }
 
+  // The terms that come after the softmax.
+  INLINE void zero(Scores& weights) {
+    for_terms([&](auto which) INLINE_LAMBDA {
+      if constexpr (FEATURES_OF(which).zeroes()) apply_term<false>(which, weights);
+    });
+  }
+
  private:
   static constexpr int kEarly = early_term();
   static constexpr TermFeatures kEarlyFeatures = kVariant.features.terms[kEarly < 0 ? 0 : kEarly];
@@ -121,7 +128,7 @@ class Scorer {
         UNROLL for (int i = 0; i < kKeys / 2; ++i) {
           asm("max.NaN.f32 %0, %0, %1;" : "+f"(s[i]) : "f"(floor));
         }
-      } else {
+      } else if constexpr (!FEATURES_OF(which).zeroes()) {
         apply_term<Plain>(which, s);
       }
     });
@@ -151,6 +158,8 @@ class Scorer {
       first[r] = clipped(diagonal - term.left), last[r] = clipped(diagonal + term.right);
       if (f.slopes) distance[r] = this->distance(Which::value, f.offset, r);
     }
+    const RowIndexing<Which::value> indexing[2] = {{a_->problem, rows.row[0]},
+                                                   {a_->problem, rows.row[1]}};
     const float (&slope)[2] = slope_[Which::value];
     UNROLL for (int i = 0; i < kKeys / 2; ++i) {
       const int r = row_of(i), column = column_of(i);
@@ -167,7 +176,8 @@ class Scorer {
       if constexpr (f.mask && !Plain) kept = mask.at(i) != 0;
       if constexpr (f.left && !Plain) kept &= column >= first[r];
       if constexpr (f.right && !Plain) kept &= column <= last[r];
-      if constexpr (f.action == int(Action::replace)) {
+      if constexpr (!Plain) indexing[r].see(visit_.key + 2 * quad_lane() + column, gain, kept);
+      if constexpr (f.action != int(Action::add)) {
         s[i] = kept ? s[i] + gain : term.fill;
       } else {
         s[i] += kept ? gain : term.fill;
