@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar, cast
 
-from fusion_pass.errors import MissingRuntimeError, OptionError
+from fusion_pass.errors import MismatchError, MissingRuntimeError, OptionError
 from fusion_pass.formats.choice import TARGETS, open_draft
 from fusion_pass.formats.draft import Draft, PackingFailure, SiteFailure
 from fusion_pass.formats.sources import ModelSource, name_of
@@ -178,7 +178,14 @@ def _rewrite(analysis: Analysis, options: Options, progress: Progress) -> tuple[
         verifier = Verifier(
             evidence.source, view, pairs, given, evidence.faster_modes, options.tolerance, progress
         )
-        chosen = verifier.verify(evidence.fused, report, requantises=evidence.requantises)
+        try:
+            chosen = verifier.verify(evidence.fused, report, requantises=evidence.requantises)
+        except MismatchError as error:
+            if evidence.checks_sizes:
+                raise PackingFailure(
+                    "the model takes inputs that differ in batch or length"
+                ) from error
+            raise
     report.notes += draft.model_notes({entry.precision for entry in entries})
     return draft.finish(chosen), report
 

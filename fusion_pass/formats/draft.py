@@ -26,6 +26,7 @@ class Evidence:
     faster_modes: Sequence[str]  # those that `auto` may try, slowest first
     notes: Sequence[str] = ()  # what the check cannot show
     requantises: bool = False  # the fused model's 8-bit activations have other ranges
+    checks_sizes: bool = False  # packing has made it refuse inputs whose sizes differ
 
 
 class Draft(Protocol):
@@ -86,7 +87,7 @@ class SiteFailure(Exception):
 
 
 class PackingFailure(Exception):
-    """A bug of ours struck while the tokens were packed. The draft is of no more use."""
+    """The tokens cannot be packed after all. The draft is of no more use."""
 
 
 @contextmanager

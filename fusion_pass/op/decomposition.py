@@ -63,7 +63,9 @@ def decomposed(facts: Facts, attention: Attention[Recipe], *, guards: bool = Tru
     if attention.sinks is not None:
         weights = recipe.narrow(weights, KEY, 0, keys)
     for term in (term for term in attention.terms if term.action is Action.ZERO):
-        weights = algebra("Where", _keep_and_gain(algebra, term, rows, keys)[0], weights, number(0))
+        kept, _ = _keep_and_gain(algebra, term, rows, keys)
+        # With a Where, OpenVINO's CPU plugin fails to compile it.
+        weights = algebra("Mul", weights, algebra.cast(kept, FLOAT32))
 
     output = _grouped_product(facts, weights, value)
     if guards and not attention.nan_guard and lower_bound(attention.terms) < LOWEST:

@@ -17,15 +17,15 @@ def is_present(slots: Recipe) -> Recipe:
 
 
 def unpacked(x: Recipe, slots: Recipe) -> Recipe:
-    """With its first axis, of tokens, replaced by those of `slots`. An absent token is zeros."""
-    zeros = recipe.expand(recipe.constant(0, x.dtype), (1, *x.shape[1:]))
-    return recipe.gather(recipe.concat([x, zeros], 0), slots, 0)
+    """From [1, tokens, ...] to [batch, length, ...]. An absent token is zeros."""
+    zeros = recipe.expand(recipe.constant(0, x.dtype), (1, 1, *x.shape[2:]))
+    rows = recipe.gather(recipe.concat([x, zeros], 1), slots, 1)
+    return recipe.reshape(rows, rows.shape[1:])
 
 
 def padded_matrix(x: Recipe, slots: Recipe) -> Recipe:
     """From [1, heads, tokens, features] to [batch, heads, length, features]."""
     rows = recipe.transpose(x, [0, 2, 1, 3])
-    rows = recipe.reshape(rows, rows.shape[1:])
     return recipe.transpose(unpacked(rows, recipe.reshape(slots, slots.shape[::3])), [0, 2, 1, 3])
 
 

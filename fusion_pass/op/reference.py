@@ -165,7 +165,9 @@ def _keep_and_gain(term: Term[Array], shape: tuple[int, ...]) -> tuple[Array, Ar
             term.table, (batch, heads, 3 if term.regions else 1, term.table.shape[-1])
         )
         region = np.where(before, 0, np.where(after, 2, 1)) * term.regions
-        index = term.row_index + (np.arange(keys) if term.key_index is None else term.key_index)
+        index = np.asarray(term.row_index) + (
+            np.arange(keys) if term.key_index is None else term.key_index
+        )
         found = table[
             np.arange(batch)[:, None, None, None], np.arange(heads)[:, None, None], region, index
         ]

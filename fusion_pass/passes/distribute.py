@@ -1,4 +1,4 @@
-"""Splits a product of V with a sum of probabilities, as in differential attention, into one each."""
+"""Splits a product of V with a sum of probabilities, as differential attention has."""
 
 from __future__ import annotations
 
@@ -73,9 +73,7 @@ def _product(weights: Value, values: Recipe) -> Recipe:
             _product(x, values) if inner in (x, None) else recipe.existing(node.graph, x)
             for x in node.operands
         ]
-        if any(
-            node.graph.shape(x)[-1] != own.shape[-1] for x in node.operands if inner in (x, None)
-        ):
+        if any(node.graph.shape(x)[-1] == 1 for x in node.operands if inner in (x, None)):
             raise Unknown
         return recipe.make(node.op, inputs, own.dtype, shape)
     if inner:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from fusion_pass.errors import ModelError
 from fusion_pass.graph.kinds import reads_state
+from fusion_pass.graph.names import PREFIX
 from fusion_pass.graph.view import Feed, Graph
 from fusion_pass.op.precision import AUTO, BOUNDS, FP16_MAX
 from fusion_pass.progress import Progress
@@ -83,12 +84,17 @@ class Verifier:
             return Verification(str(reason))
 
     def _captures(self) -> set[str]:
-        """Only the main graph's tensors can be made outputs."""
+        """Only the main graph's tensors can be made outputs, and only the source's own."""
         inputs = (value for excerpt, _ in self.sites for value in excerpt.inputs)
         return {
             v.name
             for v in inputs
-            if v.has_default or (v.producer and v.producer.graph is self.view)
+            if v.has_default
+            or (
+                v.producer
+                and v.producer.graph is self.view
+                and not v.producer.name.startswith(PREFIX)
+            )
         }
 
     def _check_sites(

@@ -246,7 +246,7 @@ def test_an_old_softmax_that_flattens_several_axes_is_left_alone():
         net.model(
             net.MatMul(net.Softmax(net.MatMul(q, net.Transpose(k, perm=[0, 1, 3, 2])), axis=2), v)
         ),
-        "several axes",
+        "the keys alone",
     )
 
 

@@ -149,20 +149,27 @@ def flawed_triangle():
 
 
 @pytest.mark.parametrize(
-    "mask",
+    ("mask", "words"),
     [
-        lambda net: hide(net, stored(net, flawed_triangle())),
-        lambda net: net.Add(
-            net.Mul(net.cast(causal(net)), 1e9), net.Mul(net.Sub(net.cast(padding(net)), 2.0), 1e9)
+        (lambda net: hide(net, stored(net, flawed_triangle())), "dense mask"),
+        (
+            lambda net: net.Add(
+                net.Mul(net.cast(causal(net)), 1e9),
+                net.Mul(net.Sub(net.cast(padding(net)), 2.0), 1e9),
+            ),
+            "band with exceptions",
         ),
-        lambda net: hide(net, net.Or(causal(net), net.Greater(offset(net, "start"), 3))),
-        lambda net: hide(net, net.Equal(net.Mod(offset(net), 2), 0)),
-        lambda net: hide(net, net.Less(net.Add(offset(net), net.arange("k", 2)), 1)),
-        lambda net: net.Mul(SLOPES, net.cast(net.Mul(offset(net), offset(net)))),
+        (
+            lambda net: hide(net, net.Or(causal(net), net.Greater(offset(net, "start"), 3))),
+            "mask table",
+        ),
+        (lambda net: hide(net, net.Equal(net.Mod(offset(net), 2), 0)), "mask table"),
+        (lambda net: hide(net, net.Less(net.Add(offset(net), net.arange("k", 2)), 1)), "segments"),
+        (lambda net: net.Mul(SLOPES, net.cast(net.Mul(offset(net), offset(net)))), "bias table"),
     ],
 )
-def test_a_mask_that_only_resembles_a_band_stays_a_tensor(mask):
-    assert "dense" in description(assert_fuses(*with_mask(mask)))
+def test_a_mask_that_only_resembles_a_band_is_not_taken_for_one(mask, words):
+    assert description(assert_fuses(*with_mask(mask))) == f"4 heads of 8, {words}"
 
 
 def test_a_window_longer_than_any_sample_is_kept():

@@ -92,8 +92,7 @@ def test_probabilities_fold(probabilities):
     ("probabilities", "reason"),
     [
         (lambda net, p: net.Dropout(p, 0.5, True), "at random"),
-        (lambda net, p: net.Mul(p, BIAS), "after they are normalised"),
-        (lambda net, p: net.Where(KEEP, p, 0.0), "after they are normalised"),
+        (lambda net, p: net.Mul(p, BIAS), "by an amount of its own"),
         (lambda net, p: net.Where(net.IsNaN(p), 1.0, p), "other than 0"),
         (lambda net, p: net.Sqrt(p), "go to Sqrt"),
     ],

@@ -240,7 +240,7 @@ def test_an_op_that_mixes_tokens_at_a_random_place_leaves_the_result_right(name,
 def test_the_layers_after_a_mixer_are_packed_and_the_report_names_it(name):
     e = with_mixer(name, 8)
     result = checked(e.net.model(e.hidden), tolerance=2e-4, unspecified_padding=True)
-    assert [site.packed for site in result.report.sites] == [False, True]
+    assert [site.packed for site in result.report.sites if site.fused] == [False, True]
     assert f'since {name} "' in notes(result)
 
 
@@ -278,3 +278,76 @@ def test_an_empty_batch_still_runs():
     assert run(source, feed)[0].shape == (0, 9, WIDTH)
     packed = fusion_pass.fuse(source, unspecified_padding=True).model
     assert run(packed, feed, optimize=True)[0].shape == (0, 9, WIDTH)
+
+
+def one_layer(e, scores, queries=None):
+    """One more attention on the encoder's states."""
+    x, queries = (e.net.unsqueeze(own or e.hidden, 1) for own in (None, queries))
+    return e.net.Squeeze(e.net.attention(queries, x, x, scores), [1])
+
+
+def hiding(e, keep):
+    return e.net.Where(e.net.unsqueeze(keep, 1, 2), 0.0, MIN)
+
+
+def test_a_shared_position_embedding_does_not_make_two_sequences_one():
+    e = Encoder(sizes=(1, 9))
+    positions = e.net.Tanh(e.random(1, 9, WIDTH))
+    queries, e.hidden = (
+        e.net.Add(x, positions) for x in (e.net.input("x", [1, 9, WIDTH]), e.hidden)
+    )
+    source = e.net.model(
+        one_layer(e, lambda s: e.net.Add(s, hiding(e, e.net.cast(e.mask, bool))), queries)
+    )
+    feed = feed_of(["111100000"]) | {"x": e.random(1, 9, WIDTH)}
+    assert "zeros" not in notes(checked(source, [feed], 1e-4, unspecified_padding=True))
+
+
+def test_a_floor_brings_back_a_key_that_two_masks_hide():
+    e = Encoder()
+    masks = hiding(e, e.net.cast(e.mask, bool)), hiding(e, e.net.Less(e.ids, 25))
+    x = one_layer(e, lambda s: e.net.Max(e.net.Add(e.net.Add(s, masks[0]), masks[1]), MIN))
+    assert packed_sites(checked(e.net.model(e.net.Gather(x, 0, axis=1)), tolerance=1e-4)) == 3
+
+
+@pytest.mark.parametrize(
+    "scores",
+    [
+        lambda e, s: e.net.Add(
+            s, hiding(e, e.net.And(e.net.cast(e.mask, bool), e.net.Less(e.ids, 25)))
+        ),
+        lambda e, s: e.net.Add(
+            e.net.Add(s, e.net.Mul(e.net.cast(e.net.arange(e.ids, 1)), -2048.0)),
+            hiding(e, e.net.cast(e.mask, bool)),
+        ),
+        lambda e, s: e.net.Where(
+            e.net.And(
+                e.net.cast(e.net.unsqueeze(e.mask, 1, 2), bool),
+                e.net.Less(e.net.unsqueeze(e.ids, 1, 3), 40),
+            ),
+            s,
+            MIN,
+        ),
+    ],
+    ids=["a mask for more keys", "a steep position bias", "a mask for some real queries"],
+)
+def test_a_last_layer_that_hides_more_does_not_make_real_tokens_padding(scores):
+    e = Encoder()
+    source = e.net.model(one_layer(e, lambda s: scores(e, s)))
+    assert packed_sites(checked(source, tolerance=2e-3, unspecified_padding=True)) == 3
+
+
+def test_sizes_that_a_reshape_takes_from_the_mask_are_checked_in_each_run():
+    places = iter(range(PLACES))
+
+    def by_the_mask(e, x):
+        is_projection = next(places) in (1, 2, 3)
+        return (
+            e.net.Reshape(x, e.net.shape(e.net.size(e.mask, 0), -1, WIDTH)) if is_projection else x
+        )
+
+    e = Encoder(between=by_the_mask)
+    result = checked(e.net.model(masked_mean(e)))
+    assert packed_sites(result) == 2 and "agree in batch and length" in notes(result)
+    with pytest.raises(Exception, match="the_inputs_must_agree_in_batch_and_length"):
+        run(result.model, feed_of(["1"]) | {"attention_mask": np.ones((3, 1), np.int64)})

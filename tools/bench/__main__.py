@@ -99,6 +99,13 @@ def packing(arguments: argparse.Namespace) -> None:
     packing.report(arguments.threads, arguments.rounds, arguments.only)
 
 
+def masks(arguments: argparse.Namespace) -> None:
+    """packed documents and relative position biases, beside their dense forms"""
+    from tools.bench import masks
+
+    masks.report(arguments.threads, arguments.rounds)
+
+
 def steps(arguments: argparse.Namespace) -> None:
     """one step on a cache in place, against GroupQueryAttention and the memory's bandwidth"""
     from tools.bench import steps
@@ -170,7 +177,7 @@ def cuda_models(arguments: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    on_cpu = kernels, precision, models, packing, steps, generation, scaling, targets, orders
+    on_cpu = kernels, precision, models, packing, masks, steps, generation, scaling, targets, orders
     elsewhere = endurance, gpu, openvino, cuda, cuda_models
     parts = {part.__name__.replace("_", "-"): part for part in (*on_cpu, *elsewhere)}
     parser = argparse.ArgumentParser("python -m tools.bench", description=__doc__)

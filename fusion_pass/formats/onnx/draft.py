@@ -133,7 +133,8 @@ class OnnxDraft:
             self._proto = to_proto(self._model, self._proto)
         subjects = OnnxSubject(before, library, padding=self._padding), OnnxSubject(after, library)
         modes = faster_modes() if library else []
-        return Evidence(*subjects, excerpts, modes, notes, self._packed.requantises)
+        packed = self._packed
+        return Evidence(*subjects, excerpts, modes, notes, packed.requantises, packed.has_checks)
 
     def _lower(
         self, editor: Editor, sites: Sequence[Site]

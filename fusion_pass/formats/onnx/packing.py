@@ -28,6 +28,7 @@ class Packed:
     ops: set[ir.Node] = field(default_factory=set)
     notes: list[str] = field(default_factory=list)
     requantises: bool = False
+    has_checks: bool = False
     # For each output that now has zeros at the padding: a mask of its other elements.
     real: dict[str, ir.Value] = field(default_factory=dict)
 
@@ -50,7 +51,9 @@ def pack(model: ir.Model, *, unspecified: bool) -> Packed:
     editor.finish(real.values())
     Native(model).define_ops(editor := Editor(model, read_shapes(model)))
     editor.remove_dead(real.values())
-    return Packed({site.handle for site in choice.sites}, words, choice.requantises, real)
+    return Packed(
+        {site.handle for site in choice.sites}, words, choice.requantises, choice.has_checks, real
+    )
 
 
 def _apply(editor: Editor, plan: Plan) -> dict[str, ir.Value]:

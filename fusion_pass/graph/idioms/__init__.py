@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import suppress
 
-from fusion_pass.graph.idioms.choice import join_choice
+from fusion_pass.graph.idioms.choice import join_choice, join_never_infinite
 from fusion_pass.graph.idioms.softmax import join_logarithmic, join_quotient, join_renormalising
 from fusion_pass.graph.shapes.slicing import cuts
 from fusion_pass.graph.view import Graph, Node, Unknown, Value
 
 
 def join_idioms(graph: Graph) -> None:
-    rules = {
+    rules: dict[str, list[Callable[[Node], None]]] = {
         "Add": [join_choice],
         "Div": [join_quotient, join_renormalising],
         "Exp": [join_logarithmic],
         "Mul": [join_quotient],
         "ScatterND": [_join_assignment],
+        "Where": [join_never_infinite],
     }
     for node in list(graph.all_nodes()):
         for join in rules.get(op := node.op, ()):

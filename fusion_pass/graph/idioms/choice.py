@@ -1,10 +1,10 @@
-"""tf2onnx's spelling of Where."""
+"""tf2onnx's spelling of Where, and choices that are never made."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 
-from fusion_pass.graph.idioms.editing import become, is_made_by, made_by
+from fusion_pass.graph.idioms.editing import become, behind, is_made_by, made_by
 from fusion_pass.graph.view import BOOL, Node, Value
 
 
@@ -13,7 +13,22 @@ def join_choice(total: Node) -> None:
     for condition, chosen in _masked(total[0]):
         for opposite, other in _masked(total[1]):
             if _negates(condition, opposite) or _negates(opposite, condition):
-                return become(total, "Where", [condition, chosen, other])
+                become(total, "Where", [condition, chosen, other])
+                return
+
+
+def join_never_infinite(choice: Node) -> None:
+    """nan_to_num also replaces infinities, of which a softmax has none."""
+    test = made_by(behind(choice[0], "Cast"), "And", "IsInf")
+    tests = [behind(x, "Cast") for x in test.operands] if test.op == "And" else [test.output]
+    for tested in (made_by(x, "IsInf")[0] for x in tests if is_made_by(x, "IsInf")):
+        weights = behind(tested, "Cast", "Identity")
+        if is_made_by(weights, "Where") and made_by(weights, "Where")[1].number == 0:
+            weights = made_by(weights, "Where")[2]
+        is_alike = choice.graph.shape(choice[2]) == choice.graph.shape(choice.output)
+        if is_made_by(behind(weights, "Cast"), "Softmax") and is_alike:
+            become(choice, "Identity", [choice[2]])
+            return
 
 
 def _masked(value: Value) -> Iterator[tuple[Value, Value]]:

@@ -21,6 +21,13 @@ def is_made_by(value: Value, *ops: str) -> bool:
     return value.producer is not None and value.producer.op in ops
 
 
+def behind(value: Value, *ops: str) -> Value:
+    """The first tensor back that does not come from one of these ops."""
+    while value.producer and value.producer.op in ops:
+        value = value.producer[0]
+    return value
+
+
 def become(node: Node, op: str, inputs: Sequence[Value], **attributes: Any) -> None:
     """Shows a node as another op with the same result. What only it read drops out of the view."""
     before = node.operands

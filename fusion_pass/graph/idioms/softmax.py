@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from contextlib import suppress
 
-from fusion_pass.graph.idioms.editing import become, is_made_by, made_by
+from fusion_pass.graph.idioms.editing import become, behind, is_made_by, made_by
 from fusion_pass.graph.view import Node, Unknown, Value, normal_axis
 
 RENORMALISE = "fusion_pass.Renormalise"  # x / (sum(x) + epsilon), and 0 for 0 / 0 if `guarded`
@@ -70,7 +70,7 @@ def join_logarithmic(power: Node) -> None:
     node = made_by(power[0], "Sub", "LogSoftmax")
     if node.op == "LogSoftmax":
         return become(power, "Softmax", [node[0]], **node.attributes)
-    scores, amount, shift = node[0], _behind(node[1], *_COPIES), None
+    scores, amount, shift = node[0], behind(node[1], *_COPIES), None
     if is_made_by(amount, "Add"):
         amount, shift = sorted(
             made_by(amount, "Add").operands, key=lambda x: not is_made_by(x, "Log")
@@ -83,7 +83,7 @@ def join_logarithmic(power: Node) -> None:
         summed = made_by(total[0], "Exp")[0]
     if shift is not None:
         less = made_by(summed, "Sub")
-        is_same = _behind(less[1], *_COPIES) is _behind(shift, *_COPIES)
+        is_same = behind(less[1], *_COPIES) is behind(shift, *_COPIES)
         summed = _unshifted(summed, axes) if is_same else summed
         if summed is not less[0]:
             raise Unknown
@@ -96,7 +96,7 @@ def join_logarithmic(power: Node) -> None:
 
 def join_renormalising(division: Node) -> None:
     """x / sum(x), with any of the usual guards against 0 / 0."""
-    x, bottom, epsilon, test = division[0], _behind(division[1], *_COPIES), 0.0, None
+    x, bottom, epsilon, test = division[0], behind(division[1], *_COPIES), 0.0, None
     node = made_by(bottom, "Add", "Clip", "Max", "Where", "ReduceSum", *_RESHAPES)
     if node.op == "Where":
         test, (bottom, stand_in) = node[0], _where_positive(node)
@@ -138,12 +138,6 @@ def _where_positive(choice: Node) -> tuple[Value, Value]:
     return cases
 
 
-def _behind(value: Value, *ops: str) -> Value:
-    while value.producer and value.producer.op in ops:
-        value = value.producer[0]
-    return value
-
-
 def _axes(reduction: Node) -> Axes:
     rank = len(reduction.graph.shape(reduction[0]))
     axes = tuple(sorted({normal_axis(x, rank) for x in reduction.integers("axes", 1) or ()}))
@@ -154,7 +148,7 @@ def _axes(reduction: Node) -> Axes:
 
 def _lines_up(value: Value, reduced: Value, axes: Axes, node: Node) -> bool:
     """Whether it has the shape that a reduction of `reduced` has if it keeps its axes."""
-    own, full = node.graph.shape(_behind(value, *_COPIES)), node.graph.shape(reduced)
+    own, full = node.graph.shape(behind(value, *_COPIES)), node.graph.shape(reduced)
     return (1,) * (len(full) - len(own)) + own == tuple(
         1 if i in axes else n for i, n in enumerate(full)
     )
@@ -162,7 +156,7 @@ def _lines_up(value: Value, reduced: Value, axes: Axes, node: Node) -> bool:
 
 def _reduction(value: Value, op: str) -> tuple[Node, Axes]:
     """The node that it is a copy of, if it broadcasts against that node's input row by row."""
-    node = made_by(_behind(_behind(value, *_COPIES), *_RESHAPES), op)
+    node = made_by(behind(behind(value, *_COPIES), *_RESHAPES), op)
     stretches = not _fits(node, value, node[0])
     if stretches or not _lines_up(value, node[0], _axes(node), node):
         raise Unknown
@@ -181,7 +175,7 @@ def _unshifted(value: Value, axes: Axes) -> Value:
     if not is_made_by(value, "Sub"):
         return value
     less = made_by(value, "Sub")
-    stack, seen, found = [_behind(less[1], *_COPIES)], set(), False
+    stack, seen, found = [behind(less[1], *_COPIES)], set(), False
     while stack:
         if (part := stack.pop()) in seen:
             continue

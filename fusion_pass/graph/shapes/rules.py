@@ -80,26 +80,18 @@ def elementwise(node: Node) -> Inferred:
         truncates = node.attributes.get("fmod")  # which matters only for negative numbers
         if not truncates and not any(operand.dtype == object for operand in operands):
             return compute(node.op, operands, dtype)
-        if node.op == "Mod" and not truncates and node[1].number and node[1].number > 0:
-            operands[0] = _made_natural(node.graph.facts, operands[0], int(node[1].number))
         if node.op == "Cast" and not (dtype.kind == "i" and dtype.itemsize >= 4):
             raise Unknown
         if any(operand.dtype.kind not in "ibO" for operand in operands):
             raise Unknown
-        facts = node.graph.facts
+        facts, op = node.graph.facts, "Rem" if truncates else node.op
         rule = np.frompyfunc(
-            lambda *sizes: _on_sizes(facts, node.op, *facts.resolve_all(sizes)), len(operands), 1
+            lambda *sizes: _on_sizes(facts, op, *facts.resolve_all(sizes)), len(operands), 1
         )
         return rule(*operands)
 
     shapes = [node.graph.shape(value) for value in node.operands]
     return Inferred(dtype, broadcast(node.graph.facts, shapes), content)
-
-
-def _made_natural(facts: Facts, sizes: Array, modulus: int) -> Array:
-    """-n % m == n * (m - 1) % m"""
-    change = np.frompyfunc(lambda n: n * (1 - modulus) if facts.at_least(0, n) else n, 1, 1)
-    return np.asarray(change(sizes))
 
 
 def _on_sizes(facts: Facts, op: str, *sizes: Size) -> Size:
@@ -114,9 +106,11 @@ def _on_sizes(facts: Facts, op: str, *sizes: Size) -> Size:
         answers = {bool(COMPARISONS[op](s, 0)) for s in signs + [0] * (not below and not above)}
         if len(answers) == 1:
             return answers.pop()
-    if op in ("Div", "FloorDiv", "Mod") and facts.at_least(a, 0) and facts.at_least(b, 0):
+    if op in ("Div", "FloorDiv", "Mod", "Rem") and facts.at_least(a, 0) and facts.at_least(b, 0):
         quotient = facts.quotient(a, b, exact=False)
-        return a - b * quotient if op == "Mod" else quotient
+        return a - b * quotient if op in ("Mod", "Rem") else quotient
+    if op == "Mod" and facts.at_least(0, a) and facts.at_least(b, 1):  # the padding to a multiple
+        return a + b * facts.quotient(b - 1 - a, b, exact=False)
     results: dict[str, Callable[[], Size]] = {
         "Abs": lambda: facts.maximum(a, -a),
         "Add": lambda: a + b,

@@ -56,6 +56,8 @@ def readings(graph: Graph, node: Node, first: Contraction, steps: list[Step]) ->
     known = _spread("j", keys, sizes) | {first.summed: (Piece("d", depth),)}
     rows = own[-len(keys) :]  # if the keys have several axes, the queries usually have as many
     leading = [label for label in first.result if label not in (*keys, *rows)]
+    if len(leading) > 2:  # two share a role, which broadcasts only whole, so Q and K are expanded
+        sizes |= {x.role: x.size for x in flatten(at_softmax) if x.whole and x.role in leading}
     shape = tuple(sizes[label] for label in leading)
 
     for group, group_first in _folded_groups(at_softmax, rows):

@@ -1,4 +1,4 @@
-"""Takes a mask apart into conditions that must all hold, and reads comparisons as labels' ranges."""
+"""Takes a mask apart into conditions that must all hold, and reads comparisons as labels."""
 
 from __future__ import annotations
 

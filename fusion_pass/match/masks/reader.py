@@ -36,6 +36,7 @@ from fusion_pass.match.layouts.axes import (
     Axis,
     Piece,
     arrange,
+    fit,
     flatten,
     is_plain,
     regroup,
@@ -85,7 +86,14 @@ class MaskReader:
     def over_scores(self, value: Value, axes: Axes) -> Recipe:
         """`value` as it broadcasts against scores that have these axes."""
         self._budget = MAX_NODES
-        return self.broadcast(value, tuple(map(Index, axes)), tuple(map(span, axes)))
+        try:
+            return self.broadcast(value, tuple(map(Index, axes)), tuple(map(span, axes)))
+        except Unknown:  # it may be stretched along part of a role, which takes a copy
+            x = recipe.existing(self.graph, value)
+            if len(x.shape) > len(axes):
+                raise
+            x = arrange(x, tuple(map(fit, axes[len(axes) - len(x.shape) :], x.shape)), ROLES)
+            return self.algebra.cast(x, self.working_type(x.dtype))
 
     def reuse(self, x: Recipe) -> Recipe:
         """`x` with its quadratic parts, which could not be named, taken from the graph as it is."""
@@ -246,6 +254,16 @@ def elementwise(reader: MaskReader, node: Node, window: Window) -> Recipe:
         return reader.algebra.cast(reader.read(node[0], window), dtype)
     inputs = [reader.broadcast(value, window, shape) for value in node.operands]
     return reader.apply(node.op, *inputs, dtype=dtype)
+
+
+@reads("Clip")
+def clipped(reader: MaskReader, node: Node, window: Window) -> Recipe:
+    if node.attributes:  # before opset 11, where it takes only floats
+        raise Unknown
+    x, shape = reader.read(node[0], window), reader.graph.shape(node.output)
+    for op, bound in (("Max", node.optional(1)), ("Min", node.optional(2))):
+        x = reader.apply(op, x, reader.broadcast(bound, window, shape)) if bound else x
+    return x
 
 
 @reads("Expand", "Tile")

@@ -1,7 +1,7 @@
 """The mask algebra's second half: names the parts of an expression as terms of the op.
 
 For example, where((j <= i) & padding, 0, -inf) becomes one term with right=0, the mask `padding`
-and a fill of -inf. Whatever has no name, and makes no table, stays a tensor, as a term's bias or mask.
+and a fill of -inf. Whatever has no name and makes no table stays a term's bias or mask.
 """
 
 from __future__ import annotations

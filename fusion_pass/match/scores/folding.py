@@ -19,6 +19,7 @@ from fusion_pass.graph.view import FLOAT32, DType, Node, Value, is_float, normal
 from fusion_pass.match.layouts.axes import (
     RESHAPES,
     Axes,
+    Axis,
     Piece,
     fit,
     flatten,
@@ -112,6 +113,11 @@ def fold_scores(scores: Scores, steps: list[Step], after: list[Step]) -> Scores:
     return scores
 
 
+def _covers(scores: Scores, axis: Axis, size: Size) -> bool:
+    """Whether an axis has the size already that later nodes will stretch it to."""
+    return scores.reader.graph.facts.stretched([span(axis), size]) == span(axis) != 1
+
+
 def stretched(scores: Scores, step: Step) -> Scores:
     """The other operands of an elementwise op may broadcast the scores to a larger shape."""
     if step.source.dtype == np.float64:
@@ -121,7 +127,7 @@ def stretched(scores: Scores, step: Step) -> Scores:
     axes = [()] * (len(shape) - len(before)) + list(scores.axes)
     before = (1,) * (len(shape) - len(before)) + before
     for index, (old, new) in enumerate(zip(before, shape, strict=True)):
-        if old != new:
+        if old != new and (is_plain(axes[index]) or not _covers(scores, axes[index], new)):
             spare = [role for role in "bh" if all(x.role != role for x in flatten(axes))]
             if old == 1 and spare and not is_plain(axes[index]):
                 axes = [tuple(x for x in axis if x.role != spare[0]) for axis in axes]

@@ -150,7 +150,8 @@ def renormalised(scores: Scores, step: Step) -> Scores:
     if scores.row_factor is not ONE or (epsilon and kept is not TRUE and factor is not ONE):
         raise Refusal(f"{node} normalises its probabilities again after several masks")
     shifted = algebra("Add", factor, number(epsilon))
-    scores = replace(scores, key_factor=ONE).then(Action.ADD, algebra("Log", shifted))
+    if factor is not ONE:
+        scores = replace(scores, key_factor=ONE).then(Action.ADD, algebra("Log", shifted))
     if not epsilon:
         scores = replace(scores, kept=TRUE, safe=scores.safe or node.attributes["guarded"])
         return replace(scores, notes=(_UNDERFLOW,)).then(Action.REPLACE, kept, -math.inf)
@@ -161,7 +162,7 @@ def renormalised(scores: Scores, step: Step) -> Scores:
 
 def absorbed_sums(scores: Scores) -> Scores:
     """For exp(s - logsumexp(s)). In a row that a huge fill masks whole, that fill absorbs the
-    logarithm, so each of the best keys has a weight of 1, and the output is their number as large."""
+    logarithm, so each of the best keys has a weight of 1, and they add up to their number."""
     algebra, total = scores.reader.algebra, number(0)
     for change in scores.changes:
         tensor, fill = change.tensor, number(change.fill)

@@ -22,6 +22,7 @@ class Batch:
     size: Size
     length: Size
     covered: Size  # a broadcast of sizes that are each 1 or the length, or an op would fail
+    is_checked: bool = False  # each run fails if a reader's mask is larger
 
     @property
     def shape(self) -> Shape:
@@ -104,7 +105,7 @@ class Packer:
         """`x` has its padded shape, but will be packed. Tokens outside the mask become zeros."""
         x = x.remade((), tokens.resized(x.shape, self._count))
         rows = by_token(x, replace(tokens, length=self._count, batch=1))
-        rows = unpacked(recipe.reshape(rows, rows.shape[1:]), self._slots(where))
+        rows = unpacked(rows, self._slots(where))
         return from_tokens(rows, tokens)
 
 

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fusion_pass.graph.recipes.recipe import Recipe
 from fusion_pass.graph.shapes.facts import Facts
 from fusion_pass.graph.view import Graph, Node, Unknown, Value
 from fusion_pass.op.attention import Attention
+from fusion_pass.passes.packing.assumptions import assume
 from fusion_pass.passes.packing.links import ALL_PRODUCTS, DYNAMIC_RANGE
-from fusion_pass.passes.packing.padding import DECLARED, PROVED
+from fusion_pass.passes.packing.padding import DECLARED, PROVED, upstream
 from fusion_pass.passes.packing.plan import Plan, make_plan
 from fusion_pass.passes.packing.region import find_region
-from fusion_pass.passes.packing.sites import assume_no_stretch, families
+from fusion_pass.passes.packing.sites import families
 
 Ops = Mapping[Node, Attention[Value]]
 
@@ -35,23 +36,28 @@ class Choice:
 
 
 def choose(graph: Graph, ops: Ops, *, unspecified: bool) -> Choice:
-    choice, proved = _choose(graph, ops, [], unspecified), graph.facts
-    if choice.obstacle:
+    """With the fewest assumptions that pack the most."""
+    choice, proved = _choose(graph, ops, None, unspecified), graph.facts
+    tried = []
+    for named_axes in range(3):
         graph.facts = Facts(proved)
-        if checks := assume_no_stretch(graph, ops):
-            choice = max(
-                choice, _choose(graph, ops, checks, unspecified), key=lambda x: len(x.sites)
-            )
-        graph.facts = proved
+        if choice.obstacle and (checks := assume(graph, ops, named_axes)) not in tried:
+            tried.append(checks)
+            other = _choose(graph, ops, checks, unspecified)
+            if len(other.sites) > len(choice.sites) or not (choice.plans or other.plans):
+                choice = other
+    graph.facts = proved
     return choice
 
 
-def _choose(graph: Graph, ops: Ops, checks: list[Recipe], unspecified: bool) -> Choice:
+def _choose(graph: Graph, ops: Ops, checks: list[Recipe] | None, unspecified: bool) -> Choice:
+    """With `checks` of None, nothing may be assumed."""
     level = DECLARED if unspecified else PROVED
     found, refused = families(graph, ops, level)
     plans: list[Plan] = []
     reasons = {**refused}
     for family in found:
+        family.batch = replace(family.batch, is_checked=checks is not None)
         region = find_region(graph, family.batch, family.sites, refused, unspecified=unspecified)
         reasons |= {
             site: region.left_out[site] for site in family.sites if site not in region.nodes
@@ -59,23 +65,21 @@ def _choose(graph: Graph, ops: Ops, checks: list[Recipe], unspecified: bool) -> 
         if not region.nodes:
             continue
         try:
-            plan = make_plan(graph, family, region, level, checks)
-            if any(_touch(plan, other) for other in plans):
+            plan = make_plan(graph, family, region, level, checks or ())
+            if any(_meets(plan, other) or _meets(other, plan) for other in plans):
                 raise Unknown("its tensors meet those of another padded batch")
             plans.append(plan)
         except Unknown as reason:
             reasons |= dict.fromkeys(region.nodes, str(reason))
-    return Choice(
-        plans,
-        next((reasons[x] for x in reversed([*ops]) if x in reasons), None),
-        graph.facts,
-        bool(checks),
-    )
+    obstacle = next((reasons[x] for x in reversed([*ops]) if x in reasons), None)
+    return Choice(plans, obstacle, graph.facts, bool(plans) and checks is not None)
 
 
-def _touch(one: Plan, other: Plan) -> bool:
-    own = [{*x.region.nodes, *(node for node, _ in x.inputs)} for x in (one, other)]
-    return not own[0].isdisjoint(own[1])
+def _meets(one: Plan, other: Plan) -> bool:
+    """Whether the first changes a node of the second, or needs one to tell which tokens to keep."""
+    own = {*one.region.nodes, *(node for node, _ in one.inputs)}
+    own |= {x.producer for x in upstream(one.keep.values()) if x.producer}
+    return not own.isdisjoint(other.region.nodes)
 
 
 def notes(graph: Graph, ops: Ops, choice: Choice, *, unspecified: bool) -> list[str]:
@@ -86,7 +90,7 @@ def notes(graph: Graph, ops: Ops, choice: Choice, *, unspecified: bool) -> list[
     if any(plan.outputs for plan in choice.plans):
         found.append("their outputs hold zeros at the padded positions")
     if choice.has_checks:
-        found.append("a run now fails if a mask has more sequences or rows than the queries")
+        found.append("each run now checks that the inputs agree in batch and length")
     if choice.obstacle:
         start = "the rest computes" if choice.plans else "the model still computes"
         found.append(f"{start} the padded tokens, since {choice.obstacle}")

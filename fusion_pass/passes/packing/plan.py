@@ -11,6 +11,7 @@ from fusion_pass.graph.recipes.expressions import Algebra
 from fusion_pass.graph.recipes.recipe import Recipe
 from fusion_pass.graph.shapes.sizes import sources
 from fusion_pass.graph.view import DATA_INPUTS, Graph, Node, Unknown, Value
+from fusion_pass.passes.packing.assumptions import check
 from fusion_pass.passes.packing.batch import Packer, as_matrix, from_tokens
 from fusion_pass.passes.packing.keep import kept_tokens
 from fusion_pass.passes.packing.padding import upstream
@@ -57,6 +58,12 @@ def make_plan(
     }
     paddings = [family.paddings[site] for site in sites]
     real, keep = kept_tokens(algebra, paddings, region.readers.values(), level)
+    if batch.is_checked:
+        pairs = zip(batch.shape, keep.shape, strict=True)
+        checks = [
+            *checks,
+            *(check(wide, n) for n, own in pairs if (wide := graph.facts.stretched([n, own])) != n),
+        ]
     keep = batch.filled_by(reduce(partial(algebra, "And"), checks, keep), entries.values())
     packer = Packer(batch, keep)
     plan = Plan(region, sites, keep, packer.operand())

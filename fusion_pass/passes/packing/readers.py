@@ -75,17 +75,18 @@ def _weighted_by_a_mask(x: Reading) -> Recipe:
 
 def _where(x: Reading, mask: Value, tokens: Tokens, *, is_zero: bool) -> Recipe:
     """The tokens for which some element of the mask is, or is not, zero."""
-    copies = RESHAPES | {"Expand"} | (set() if is_zero else {"Cast"})
-    if not x.batch.holds(tokens):
+    # Where one of these has a zero, so has its result.
+    copies = RESHAPES | {"Expand", "Tile"} | (set() if is_zero else {"Cast", "Mul"})
+    if not x.batch.holds(tokens) and not x.batch.is_checked:
         raise Unknown
     with suppress(Unknown, LookupError):
         while (node := mask.producer) and node.op in copies:
-            mask, tokens = node[0], place(node, mask, tokens).inputs[0]
+            index = node.op == "Mul" and not _is_given(x, node[0])
+            mask, tokens = node[index], place(node, mask, tokens).inputs[index]
     rows = by_token(x.early(mask), tokens)
     width = product(rows.shape[2:])
     # Any factor would do, but one that is not a mask would only keep every token in.
-    is_given = not upstream([mask]).isdisjoint(x.node.graph.inputs)
-    if tokens.length == 1 or not is_given or (width != 1 and mask.dtype != BOOL):
+    if tokens.length == 1 or not _is_given(x, mask) or (width != 1 and mask.dtype != BOOL):
         raise Unknown
     rows = recipe.reshape(
         rows,
@@ -95,6 +96,10 @@ def _where(x: Reading, mask: Value, tokens: Tokens, *, is_zero: bool) -> Recipe:
     )
     found = x.algebra("Not", rows) if is_zero else recipe.cast(rows, BOOL)
     return found if width == 1 else recipe.transpose(anywhere(x.algebra, found), [0, 1, 3, 2])
+
+
+def _is_given(x: Reading, value: Value) -> bool:
+    return value not in x.late and not upstream([value]).isdisjoint(x.node.graph.inputs)
 
 
 @reads("Slice")

@@ -60,9 +60,12 @@ class _Search:
         self._region, self.placed = Region(left_out=left_out), {**sites}
         self._sites = sites
         self._late: set[Value] = set()
+        self._given = {*graph.inputs}  # and what their data reaches
         for node in graph.all_nodes():
             if node in sites or node.subgraphs or not self._late.isdisjoint(data_read_by(node)):
                 self._late.update(node.outputs)
+            if not self._given.isdisjoint(data_read_by(node)):
+                self._given.update(node.outputs)
         self._spread()
         for site in sites:
             if self._origins(site, 0).isdisjoint(self._origins(site, 2)):
@@ -95,7 +98,7 @@ class _Search:
         """The tensors from which an input is computed token by token."""
         found, stack = set(), [site[index]]
         while stack:
-            if (value := stack.pop()) in found or value.load:
+            if (value := stack.pop()) in found or value not in self._given:
                 continue
             found.add(value)
             if (node := value.producer) in self.placed and node and node not in self._sites:

@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
-from fusion_pass.graph.recipes import recipe
 from fusion_pass.graph.recipes.expressions import KEY, QUERY
-from fusion_pass.graph.recipes.recipe import Recipe
 from fusion_pass.graph.shapes.sizes import Shape
 from fusion_pass.graph.view import Graph, Node, Unknown, Value
 from fusion_pass.op.attention import Attention, Layout
@@ -43,25 +40,6 @@ def families(
     return found, refused
 
 
-def assume_no_stretch(graph: Graph, ops: Mapping[Node, Attention[Value]]) -> list[Recipe]:
-    """Learns that no mask has more sequences or rows than its Q. Gives the checks of that.
-
-    A mask may stretch a Q of one sequence. If a Reshape then takes its sizes from before, no size
-    after it can be proved, though such a run nearly always fails in the source too.
-    """
-    checks = []
-    for node, attention in ops.items():
-        for axis in "bs" if node.graph is graph else ():
-            with suppress(Unknown):
-                wide = graph.shape(node.output)[attention.output.order.index(axis)]
-                own = graph.shape(attention.query.tensor)[attention.query.layout.order.index(axis)]
-                if wide != own and own != 1:
-                    message = "the_mask_must_be_no_larger_than_the_tokens"
-                    checks.append(recipe.same_length(1, wide - own + 1, message))
-                    graph.facts.require_equal(wide, own)
-    return checks
-
-
 def _join(found: list[Family], node: Node, attention: Attention[Value], padding: Padding) -> None:
     graph, order = node.graph, attention.output.order
     batch, queries = (graph.shape(node.output)[order.index(axis)] for axis in "bs")
@@ -71,7 +49,7 @@ def _join(found: list[Family], node: Node, attention: Attention[Value], padding:
     covered += [_with_four_axes(graph.shape(x))[QUERY] for x in tables]
     covered += [_with_four_axes(graph.shape(x))[KEY] for x in attention.extras]
     own = Family(Batch(graph.facts, batch, keys, keys), padding.inputs)
-    alike = (x for x in found if (x.batch.size, x.inputs) == (batch, own.inputs))
+    alike = (x for x in found if x.batch.size == batch and x.inputs & own.inputs)
     family = next((x for x in alike if x.batch.has_length(keys)), own)
     wider = replace(family.batch, covered=graph.facts.stretched([family.batch.covered, *covered]))
     if keys == 1 or not wider.has_length(queries):
