@@ -49,7 +49,9 @@ class Site:
     def dense_tensors(self) -> list[Recipe]:
         """The masks and biases that grow as Sq × Sk."""
         at_least = self.anchor.graph.facts.at_least
-        wide = (x for x in self.attention.extras if len(x.shape) == 4)
+        after = (part for _, x in self.replacements for part in x.walk())
+        reduced = (part.inputs[0] for part in after if part.op == "RowMaximum")
+        wide = (x for x in (*self.attention.extras, *reduced) if len(x.shape) == 4)
         return [x for x in wide if not any(at_least(1, size) for size in x.shape[2:])]
 
     @property

@@ -8,6 +8,7 @@ from contextlib import suppress
 from fusion_pass.errors import FusionPassError, our_bug
 from fusion_pass.graph.view import Graph, Node, Unknown, Value
 from fusion_pass.match.scope import Scope
+from fusion_pass.match.scores.chain import paths_from_product, reaches_product
 from fusion_pass.match.site import Masks, Miss, Refusal, Site
 from fusion_pass.match.softmax_site import match_softmax
 from fusion_pass.match.steps.cache import with_cache
@@ -52,6 +53,8 @@ def find_sites(
 def _why_not_read(node: Node) -> str | None:
     """For an op that is some other kind of softmax or attention."""
     name = node.op.rpartition(".")[2]
+    if node.op == "Exp" and _lies_between_products(node):
+        return "it weighs by an exponential, but is not normalised as a softmax is"
     if "Softmax" not in name and "Attention" not in name and name != "Hardmax":
         return None
     if name.startswith(("QLinear", "QOrdered")):
@@ -59,6 +62,12 @@ def _why_not_read(node: Node) -> str | None:
     if name in ("Hardmax", "LogSoftmax"):
         return f"it is a {name}, and attention weighs by a plain softmax"
     return f"it is a {node.op}, which this release does not read"
+
+
+def _lies_between_products(node: Node) -> bool:
+    with suppress(Refusal, Unknown):
+        return bool(paths_from_product(node)) and reaches_product(node.output)
+    return False
 
 
 def _with_step(site: Site, scope: Scope, obstacle: Obstacle) -> Site:

@@ -22,7 +22,7 @@ from fusion_pass.match.masks.terms import TermNamer
 from fusion_pass.match.scope import Scope
 from fusion_pass.match.scores.chain import Step, path_to_product, paths_from_product
 from fusion_pass.match.scores.folding import ONE, Scores, fold_scores, times
-from fusion_pass.match.scores.probabilities import absorbed_sums, fold_probabilities
+from fusion_pass.match.scores.probabilities import absorbed_sums, divided, fold_probabilities
 from fusion_pass.match.site import Refusal, Site
 from fusion_pass.op.attention import MAX_TERMS, Action, Attention, Operand, Term
 
@@ -119,6 +119,8 @@ def _match(core: _Core, roles: Roles, scope: Scope) -> tuple[_Merit, Site]:
 def _require_attention(core: _Core, roles: Roles, scope: Scope) -> None:
     if {core.first.output, core.second.output} & scope.claimed:
         raise Refusal("one of its products belongs to the attention before it")
+    if core.first.attributes.get("normalises"):
+        raise Refusal(f"its first product is followed by {core.first}, a normalisation of its own")
     if core.side > 1:
         raise Refusal(f"{core.second} adds the probabilities instead of multiplying by them")
     matrices = core.first[1 - roles.query], core.value
@@ -160,6 +162,11 @@ def _accesses(
 
     value_axes, output_axes = _second_axes(graph, last, second, core.side, scores)
     values = ways_to_read(scope, core.value, value_axes, "bhje", dtype, scales=False)
+    if scores.division:  # a column of ones gives the sum of the weights
+        plain = values[-1].operand.tensor
+        ones = recipe.expand(recipe.constant(1, dtype), (*plain.shape[:3], 1))
+        wider = recipe.concat([plain, ones], 3)
+        values = [replace(values[-1], operand=Operand(wider), sizes=wider.shape)]
     if scores.key_factor is not ONE:
         factor = recipe.transpose(scores.reader.reuse(scores.key_factor), [0, 1, 3, 2])
         scaled = _times(scores, values[-1].operand.tensor, factor)
@@ -170,12 +177,18 @@ def _accesses(
     if key.sizes[2] == 1 and value.sizes[2] != 1:
         raise Refusal("it has one key but several values")
     is_plain_product = second.factor == 1 and not last.optional(2) and last.output.dtype == dtype
-    follow = is_plain_product and scores.row_factor is ONE
+    is_scaled = scores.row_factor is not ONE or scores.division
     output, replacement = way_to_write(
-        graph, core.softmax, last.output, output_axes, sizes, dtype, follow=follow
+        graph, core.softmax, last.output, output_axes, sizes, dtype, follow=is_plain_product and not is_scaled
     )
-    if scores.row_factor is not ONE:
-        scaled = _times(scores, output.operand.tensor, scores.row_factor)
+    if is_scaled:
+        scaled = output.operand.tensor
+        if scores.division:
+            sums = recipe.result(core.softmax, dtype, (*sizes[:3], sizes[3] + 1))
+            output = replace(output, operand=Operand(sums))
+            scaled = divided(scores.reader.algebra, sums, scores.division)
+        if scores.row_factor is not ONE:
+            scaled = _times(scores, scaled, scores.row_factor)
         replacement = scatter(
             scaled.remade(scaled.inputs, sizes), "bhie", output_axes, replacement.shape
         )

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from contextlib import suppress
 
+from fusion_pass.graph.idioms.editing import made_by
 from fusion_pass.graph.recipes import recipe
 from fusion_pass.graph.recipes.recipe import Recipe
 from fusion_pass.graph.shapes.sizes import Shape
-from fusion_pass.graph.view import Graph, Node, Unknown, Value, normal_axis
+from fusion_pass.graph.shapes.slicing import cuts
+from fusion_pass.graph.view import Graph, Node, Unknown, Value, normal_axis, static
 
 _DEEPEST = 12
-_PASSING = ("Cast", "Dropout", "Gather", "Identity", "Neg", "Reshape")
+_PASSING = ("Cast", "Dropout", "Gather", "Identity", "Neg", "Reshape", "Slice", "Split")
 _COMBINING = ("Add", "Div", "Mul", "Sub", "Where")
 
 
@@ -66,6 +68,8 @@ def _product(weights: Value, values: Recipe) -> Recipe:
     node = weights.producer
     assert node is not None
     own = recipe.existing(node.graph, weights)
+    if len(own.shape) < 2:
+        raise Unknown
     shape = _result(node.graph, own.shape, values.shape)
     inner = _inner(node)
     if _is_sum(node, _DEEPEST) or (inner and node.op in ("Div", "Mul", "Neg")):
@@ -88,7 +92,34 @@ def _product(weights: Value, values: Recipe) -> Recipe:
                 "MatMul", [maps, shared], own.dtype, _result(node.graph, maps.shape, shared.shape)
             )
             return recipe.gather(both, recipe.existing(node.graph, node[1]), axis)
+    if node.op in ("Slice", "Split") and len(values.shape) == len(own.shape):
+        return _product_of_half(weights, values)
     return recipe.make("MatMul", [own, values], own.dtype, shape)
+
+
+def _product_of_half(weights: Value, values: Recipe) -> Recipe:
+    """Of half the heads, taken as a run or as every other one. All are multiplied at once."""
+    node = made_by(weights, "Slice", "Split")
+    maps, own = recipe.existing(node.graph, node[0]), node.graph.shape(weights)
+    axis, *others = [i for i, size in enumerate(own) if size != maps.shape[i]] or [len(own)]
+    if others or axis >= len(own) - 2 or maps.shape[axis] != 2 * (half := static(own[axis])):
+        raise Unknown
+    if node.op == "Split":
+        start, step = sum(static(node.graph.shape(x)[axis]) for x in node.outputs[: node.outputs.index(weights)]), 1
+    elif (cut := cuts(node)).keys() == {axis} and (first := cut[axis].start) is not None:
+        start, step = static(first), cut[axis].step
+    else:
+        raise Unknown
+    if (start, step) not in ((0, 1), (half, 1), (0, 2), (1, 2)) or values.shape[axis] != half:
+        raise Unknown
+    pair, at = ((2, half), axis) if step == 1 else ((half, 2), axis + 1)
+    before, after = values.shape[:axis], values.shape[axis + 1 :]
+    shared = recipe.reshape(values, (*values.shape[:at], 1, *values.shape[at:]))
+    shared = recipe.reshape(recipe.expand(shared, before + pair + after), (*before, 2 * half, *after))
+    shape = _result(node.graph, maps.shape, shared.shape)
+    both = recipe.make("MatMul", [maps, shared], maps.dtype, shape)
+    both = recipe.reshape(both, shape[:axis] + pair + shape[axis + 1 :])
+    return recipe.gather(both, recipe.size(int(start > 0)), at)
 
 
 def _result(graph: Graph, weights: Shape, values: Shape) -> Shape:

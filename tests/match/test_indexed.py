@@ -46,6 +46,22 @@ KEEPS = {
         lambda f: f.cast(f.Mul(f.rows(f.ids), f.columns(f.ids)), bool),
         "query mask, key mask",
     ),
+    "a positive product": (
+        lambda f: f.Greater(f.Mul(f.rows(x := f.Sub(f.ids, 1)), f.columns(x)), 0),
+        "mask table",
+    ),
+    "a product of 1": (
+        lambda f: f.Equal(f.Mul(f.rows(x := f.Sub(f.ids, 1)), f.columns(x)), 1),
+        "mask table",
+    ),
+    "a positive minimum": (
+        lambda f: f.Greater(f.Min(f.rows(f.ids), f.columns(f.ids)), 0),
+        "query mask, key mask",
+    ),
+    "near positions": (
+        lambda f: f.LessOrEqual(f.Abs(f.Sub(f.rows(f.ids), f.columns(f.ids))), 1),
+        "segments",
+    ),
     "query or key": (lambda f: f.Or(f.rows(f.valid), f.keys()), "mask table"),
     "documents": (lambda f: f.And(same(f, f.ids), f.causal()), "causal, segments"),
     "documents in floats": (lambda f: same(f, f.cast(f.ids)), "segments"),
@@ -213,3 +229,17 @@ def test_more_tables_than_the_op_takes_stay_dense():
     for seed in range(4):
         scores = f.Add(scores or f.scores(), f.Gather(normal(400, seed=seed), f.Sub(f.i, f.j)))
     assert assert_fuses(f.with_weights(f.Softmax(scores)), *FEEDS).report.sites[0].dense
+
+
+def test_an_element_that_is_never_read_does_not_divide_by_zero():
+    f, table = Form(), np.append(np.arange(400) * 7 % 11 + 1, 0)
+    bias = f.cast(f.Div(12, f.Gather(table, f.Add(f.i, f.j))))
+    assert_fuses(f.with_weights(f.Softmax(f.Add(f.scores(), bias))), *FEEDS)
+
+
+def test_one_of_several_given_biases_is_dense():
+    f = Form()
+    bias = f.Gather(f.input("biases", [2, "batch", 4, "length", "length"]), 1)
+    model = f.with_weights(f.Softmax(f.Add(f.scores(), bias)))
+    result = assert_fuses(model, FEEDS[0] | {"biases": normal(2, 4, 4, LENGTH, LENGTH)})
+    assert result.report.sites[0].dense

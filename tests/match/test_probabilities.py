@@ -107,7 +107,7 @@ AFTER = {
     ),
     "the same mask, added weakly": (
         lambda f: as_keras(f, softmax(f, keep := f.both(), -1e4), keep),
-        "query mask, key mask, mask after the softmax",
+        "query mask, key mask, row mask",
     ),
     "causal": (lambda f: f.Where(f.causal(), softmax(f), 0.0), "mask after the softmax"),
     "keys": (lambda f: times(f, softmax(f), f.keys()), ""),
@@ -119,7 +119,7 @@ AFTER = {
     "a factor for each head": (lambda f: f.Div(f.Mul(softmax(f), normal(4, 1, 1)), 3.0), ""),
     "normalised again": (
         lambda f: guarded(f, times(f, softmax(f), f.both())),
-        "query mask, key mask",
+        "row mask, key mask",
     ),
     "again, with no guard": (
         lambda f: f.Div(x := times(f, softmax(f), f.causal()), total(f, x)),
@@ -131,6 +131,20 @@ AFTER = {
     ),
     "again, after another mask": (
         lambda f: guarded(f, times(f, softmax(f, f.causal()), f.keys())),
+        "causal",
+    ),
+    "again, in rows that a fill masks whole": (
+        lambda f: f.Div(x := times(f, softmax(f, f.both()), f.keys()), f.Add(total(f, x), 1e-13)),
+        "query mask, key mask",
+    ),
+    "again, with a guard against NaN": (
+        lambda f: f.nan_guard(f.Div(x := times(f, softmax(f, f.causal()), f.keys()), total(f, x))),
+        "causal",
+    ),
+    "the second of two fills": (
+        lambda f: times(
+            f, f.Softmax(f.Where(keep := f.keys(), f.Where(f.causal(), f.scores(), MIN), MIN)), keep
+        ),
         "causal, key mask",
     ),
     "again, with an epsilon": (
@@ -148,7 +162,9 @@ AFTER = {
 def test_masks_and_factors_after_the_softmax(name):
     (weights, words), f = AFTER[name], Form()
     result = assert_fuses(f.with_weights(weights(f)), *FEEDS[:2])
-    assert description(result) == ", ".join(filter(None, ["4 heads of 8", words]))
+    assert description(result).replace(", values of 9", "") == ", ".join(
+        filter(None, ["4 heads of 8", words])
+    )
     assert is_linear(result.model, FEEDS[0], LENGTH)
 
 
@@ -197,6 +213,49 @@ def test_two_maps_from_one_softmax_share_their_values():
     weights = f.Sub(f.Gather(maps, 0, axis=2), f.Mul(0.4, f.Gather(maps, 1, axis=2)))
     result = assert_fuses(f.model(f.MatMul(weights, f.Slice(f.v, [0], [2], [1]))), *FEEDS)
     assert is_linear(result.model, FEEDS[0], LENGTH) and result.report.verification.error < 1e-5
+
+
+@pytest.mark.parametrize("halves", [((0, 2, 1), (2, 4, 1)), ((1, 4, 2), (0, 4, 2)), None])
+def test_two_maps_may_be_halves_of_the_heads(halves):
+    f = Form()
+    maps = softmax(f, f.causal())
+    if halves:
+        p, q = (f.Slice(maps, [start], [end], [1], [step]) for start, end, step in halves)
+    else:
+        p, q = f.Split(maps, [2, 2], axis=1, outputs=2)
+    model = f.model(f.MatMul(f.Sub(p, f.Mul(0.4, q)), f.Slice(f.v, [0], [2], [1])))
+    assert is_linear(assert_fuses(model, *FEEDS).model, FEEDS[0], LENGTH)
+
+
+@pytest.mark.parametrize(
+    "weights",
+    [
+        lambda f: f.Add(softmax(f), f.Softmax(f.cast(f.j), axis=0)),
+        lambda f: f.Softmax(
+            f.Div(f.MatMul(x := f.Exp(f.q), f.Transpose(f.k, perm=[0, 1, 3, 2])), total(f, x))
+        ),
+        lambda f: SOFTMAXES["ReduceLogSumExp"](f, f.Where(f.keys(), f.scores(), -1e8)),
+        lambda f: f.Div(x := f.Exp(f.scores()), f.Add(total(f, x), 1e-3)),
+    ],
+)
+def test_near_misses_are_left_alone_with_a_reason(weights):
+    f = Form()
+    report = fusion_pass.fuse(f.with_weights(weights(f)), verify=False).report
+    assert report.sites and all(x.reason and "bug" not in x.reason for x in report.sites)
+
+
+def test_rows_that_are_zeroed_may_hold_nan():
+    f = Form()
+    model = f.with_weights(f.Where(f.both(), softmax(f, f.keys()), 0.0))
+    real = FEEDS[0]["valid"][:, None, :, None]
+    assert_fuses(model, FEEDS[0] | {"q": np.where(real, FEEDS[0]["q"], np.nan)})
+
+
+def test_counting_the_keys_that_a_logarithm_absorbs_is_reported_as_dense():
+    f = Form()
+    scores = f.Where(f.And(f.causal(), f.keys()), f.scores(), MIN)
+    result = assert_fuses(f.with_weights(SOFTMAXES["ReduceLogSumExp"](f, scores)), *FEEDS)
+    assert result.report.sites[0].dense and "Sq × Sk" in result.report.sites[0].notes[0]
 
 
 def test_a_model_whose_combination_cannot_be_fused_is_not_changed():

@@ -38,7 +38,7 @@ def join_quotient(node: Node) -> None:
             ):
                 if any(x.is_output for x in chain):
                     return None
-                become(node, "MatMul", product.operands)
+                become(node, "MatMul", product.operands, normalises=True)
                 return become(power, "Softmax", [scores], axes=axes)
     return None
 

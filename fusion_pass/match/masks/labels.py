@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from fusion_pass.graph.recipes import recipe
-from fusion_pass.graph.recipes.expressions import HEAD, KEY, QUERY, Algebra
+from fusion_pass.graph.recipes.expressions import HEAD, KEY, QUERY, Algebra, equals, is_quadratic
 from fusion_pass.graph.recipes.recipe import Recipe
 from fusion_pass.graph.view import BOOL
 from fusion_pass.match.masks.linear import Linear, linear
@@ -66,6 +66,35 @@ def _nonzero_factors(algebra: Algebra, x: Recipe) -> list[Recipe] | None:
     if tested is None or tested.op != "Mul":
         return None
     return [algebra.cast(factor, BOOL) for factor in tested.inputs]
+
+
+def by_parts(algebra: Algebra, op: str, a: Recipe, b: Recipe) -> Recipe | None:
+    """A comparison of |x|, or of a product or minimum of the query's and the key's integers with a
+    constant, as comparisons of the parts."""
+    while a.op == "Cast" and a.dtype.kind == "f" and a.inputs[0].op in ("Mul", "Min"):
+        a = a.inputs[0]
+    if not is_quadratic(a) or is_quadratic(b):
+        return None
+
+    def each(comparison: str, *pairs: tuple[Recipe, Recipe]) -> Recipe:
+        return algebra("And", *(algebra(comparison, *pair) for pair in pairs))
+
+    def with_both(comparison: str, number: int) -> Recipe:
+        return each(comparison, *((x, recipe.constant(number, x.dtype)) for x in a.inputs))
+
+    if a.op == "Abs" and op in ("Less", "LessOrEqual") and a.dtype.kind == "i":
+        limit = algebra("Add", b, recipe.constant(op != "Less", b.dtype))
+        return each("Less", (a.inputs[0], limit), (algebra("Neg", a.inputs[0]), limit))
+    if len(a.inputs) != 2 or any(map(is_quadratic, a.inputs)) or a.dtype.kind not in "if":
+        return None
+    is_positive = op == "Greater" and equals(b, 0)
+    if a.op == "Min" and is_positive:
+        return with_both("Greater", 0)
+    if a.op == "Mul" and is_positive:
+        return algebra("Or", with_both("Greater", 0), with_both("Less", 0))
+    if a.op == "Mul" and op == "Equal" and equals(b, 1) and all(map(linear, a.inputs)):
+        return algebra("Or", with_both("Equal", 1), with_both("Equal", -1))
+    return None
 
 
 def add_range(algebra: Algebra, x: Recipe, known: dict[Recipe, Ranges]) -> bool:

@@ -42,6 +42,7 @@ from fusion_pass.match.layouts.axes import (
     regroup,
     span,
 )
+from fusion_pass.match.masks.labels import by_parts
 from fusion_pass.match.masks.linear import Linear, compare, divided, edge, linear
 from fusion_pass.match.masks.stored import stored_band, stored_range, without_repeats
 from fusion_pass.match.site import Masks
@@ -210,7 +211,7 @@ class MaskReader:
             return self.algebra.cast(parts[op == "Mod"], inputs[0].dtype)
         if op not in COMPARISONS or all(x.op == "Constant" for x in inputs):
             return self.algebra(op, *inputs, dtype=dtype)
-        if named := compare(self.algebra, op, *inputs):
+        if named := compare(self.algebra, op, *inputs) or by_parts(self.algebra, op, *inputs):
             return named
         if op.endswith("OrEqual") and inputs[0].dtype.kind == "i":  # old opsets lack these two
             opposite = "Greater" if op == "LessOrEqual" else "Less"
@@ -226,7 +227,10 @@ class MaskReader:
             != own[0].outer * own[0].size * own[0].inner
             for role in "ij"
         )
-        if not self.indexes or not (is_repeated or any(index.picks for index in window)):
+        picks = [self.position(index) for index in window if index.picks]
+        # One of several whole masks, picked by a single number, is no smaller as a table.
+        is_whole = roles >= {"i", "j"} and not any(x.shape for x in picks)
+        if not self.indexes or not (is_repeated or (picks and not is_whole)):
             return None
         x, number = recipe.existing(self.graph, value), recipe.size(0)
         for axis, index in enumerate(window):

@@ -26,6 +26,7 @@ from fusion_pass.graph.shapes.sizes import Size
 from fusion_pass.graph.view import BOOL
 from fusion_pass.match.masks.linear import Linear, linear
 
+_DIVISIONS = ("Div", "FloorDiv", "Mod")
 _MAX_CONDITIONS = 3  # on the query alone; each doubles a table
 
 
@@ -80,7 +81,9 @@ def by_index(algebra: Algebra, x: Recipe, keys: Size) -> Table | None:
     """If it is one tensor's element at a row's part plus a column's part."""
     lookups = [part for part in x.walk(ELEMENTWISE) if part.op == "Gather"]
     form = linear(lookups[0].inputs[1], depth=64) if len(lookups) == 1 else None
-    if form is None:
+    # A table is computed whole, and an element that is never read must not divide by zero.
+    divisors = (p.inputs[1] for p in x.walk(ELEMENTWISE) if p.op in _DIVISIONS and p.dtype.kind != "f")
+    if form is None or any(part.op != "Constant" for part in divisors):
         return None
     flat = lookups[0].inputs[0]
     row = recipe.reshape(flat, (1, 1, 1, *flat.shape))

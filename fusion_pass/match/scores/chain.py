@@ -15,11 +15,14 @@ from fusion_pass.match.site import MAX_CHAIN, Refusal, require_private
 MAX_SEARCH = 512  # nodes visited while looking for one site's first product
 MAX_CANDIDATES = 4
 
+_NOT_ROUNDED = (
+    "and the op would not round them; the softmax precision int8 accepts that, if the step is fine"
+)
 _INTEGER_PRODUCTS = frozenset({"MatMulInteger", "QLinearMatMul"})
-_PASSING = RESHAPES | {"Cast", "CastLike", "Dropout", "Transpose"}
+PASSING = RESHAPES | {"Cast", "CastLike", "Dropout", "Transpose"}
 
 # For each op that scores may pass through, the inputs at which they may enter.
-_SCORE_INPUTS = dict.fromkeys(_PASSING | {"Clip", "Div", "Neg", "Tanh"}, (0,))
+_SCORE_INPUTS = dict.fromkeys(PASSING | {"Clip", "Div", "Neg", "Tanh"}, (0,))
 _SCORE_INPUTS_ANY = dict.fromkeys(("Add", "Concat", "Max", "Mul", "Sub", "Sum", "Where"), range(8))
 
 
@@ -35,6 +38,12 @@ class Step:
     @property
     def others(self) -> list[Value]:
         return [v for i, v in enumerate(self.node.inputs) if i != self.index and v is not None]
+
+
+def score_inputs(node: Node) -> list[int]:
+    """Those at which scores may enter it."""
+    inputs = _SCORE_INPUTS.get(node.op) or _SCORE_INPUTS_ANY.get(node.op, ())
+    return [index for index in inputs if node.optional(index)]
 
 
 def paths_from_product(softmax: Node) -> list[tuple[Node, list[Step]]]:
@@ -56,14 +65,14 @@ def paths_from_product(softmax: Node) -> list[tuple[Node, list[Step]]]:
             found.append((node, steps))
         elif node.op in ROUNDING | _INTEGER_PRODUCTS:
             obstacle = node
-        elif inputs := _SCORE_INPUTS.get(node.op) or _SCORE_INPUTS_ANY.get(node.op):
-            queue += [[Step(node, i), *steps] for i in inputs if node.optional(i)]
+        elif inputs := score_inputs(node):
+            queue += [[Step(node, i), *steps] for i in inputs]
         elif node.inputs:
             obstacle = obstacle or node
     if found:
         return found[:MAX_CANDIDATES]
     if obstacle and obstacle.op in ROUNDING | _INTEGER_PRODUCTS:
-        raise Refusal(f"its scores are quantised by {obstacle}, and the op would not round them")
+        raise Refusal(f"its scores are quantised by {obstacle}, {_NOT_ROUNDED}")
     if obstacle:
         raise Refusal(f"its input comes from {obstacle}, not from a matrix product")
     raise Refusal("its input does not come from a matrix product, so it is not attention")
@@ -85,6 +94,10 @@ def path_to_product(softmax: Node) -> list[Step]:
     return steps
 
 
+def reaches_product(weights: Value) -> bool:
+    return any(path[-1].node.op in PRODUCTS for path in _paths_on(weights, [], set()))
+
+
 def _paths_on(value: Value, steps: list[Step], seen: set[Node]) -> Iterator[list[Step]]:
     for node in value.readers:
         if node in seen or len(steps) >= MAX_CHAIN or len(seen) >= MAX_SEARCH:
@@ -92,7 +105,7 @@ def _paths_on(value: Value, steps: list[Step], seen: set[Node]) -> Iterator[list
         seen.add(node)
         path = [*steps, Step(node, node.inputs.index(value))]
         yield path
-        passes = node.op in _PASSING | {"Div", "Slice", RENORMALISE} and path[-1].index == 0
+        passes = node.op in PASSING | {"Div", "Slice", RENORMALISE} and path[-1].index == 0
         if passes or node.op in ("Where", "Mul"):
             yield from _paths_on(node.output, path, seen)
 
@@ -106,8 +119,8 @@ def _why_no_product(softmax: Node) -> str:
     reached = [path[-1].node for path in _paths_on(softmax.output, [], set())]
     for node in reached:
         if node.op in ROUNDING:
-            return f"its probabilities are quantised by {node}, and the op would not round them"
-    ends = [node for node in reached if node.op not in _PASSING | {"IsNaN", "Mul", "Where"}]
+            return f"its probabilities are quantised by {node}, {_NOT_ROUNDED}"
+    ends = [node for node in reached if node.op not in PASSING | {"IsNaN", "Mul", "Where"}]
     if ends:
         return f"its probabilities go to {ends[0]}, not to a matrix product"
     return "no matrix product follows it, so it is not attention"

@@ -47,6 +47,14 @@ class Change:
 
 
 @dataclass(frozen=True)
+class Division:
+    """The weights that stay are divided by their sum plus epsilon, before the row's factor."""
+
+    epsilon: float
+    guarded: bool  # 0 / 0 gives 0
+
+
+@dataclass(frozen=True)
 class Scores:
     reader: MaskReader
     axes: Axes
@@ -64,6 +72,7 @@ class Scores:
     kept: Recipe = TRUE
     row_factor: Recipe = ONE
     key_factor: Recipe = ONE
+    division: Division | None = None
     notes: tuple[str, ...] = ()
 
     def size(self, role: str) -> Size:

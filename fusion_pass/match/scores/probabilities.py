@@ -5,19 +5,19 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-import numpy as np
-
 from fusion_pass.graph.idioms.softmax import RENORMALISE
 from fusion_pass.graph.recipes import recipe
-from fusion_pass.graph.recipes.expressions import KEY, QUERY, TRUE, equals, two_valued, varies
+from fusion_pass.graph.recipes.expressions import KEY, QUERY, TRUE, Algebra, equals, two_valued, varies
 from fusion_pass.graph.recipes.recipe import Recipe
 from fusion_pass.graph.shapes.slicing import cuts
 from fusion_pass.graph.view import BOOL, FLOAT32, Node, is_float
+from fusion_pass.match.masks.labels import conditions
 from fusion_pass.match.scores.chain import Step
 from fusion_pass.match.scores.folding import (
     AFTER,
     ONE,
     Change,
+    Division,
     Scores,
     folds_after,
     kept_by,
@@ -28,7 +28,7 @@ from fusion_pass.match.site import Refusal
 from fusion_pass.op.attention import ABSORBING, Action
 from fusion_pass.op.decomposition import number
 
-_LEAST_SUM = float(np.finfo(FLOAT32).tiny)
+_COARSE = 2.0**17  # a score of this size is too coarse to add a logarithm to
 _ABSORBS_SUMS = 2.0**28  # whose neighbours in float32 are too far for any logarithm of a count
 _UNDERFLOW = (
     "its mask now comes before the softmax, so a row stays right where a masked key's score is so "
@@ -40,7 +40,11 @@ def fold_probabilities(scores: Scores, steps: list[Step]) -> Scores:
     for step in steps:
         if scores.sink_column is not None and step.node.op not in ("Slice", "Cast", "CastLike"):
             raise Refusal(f"{step.node} sees the sink column of its probabilities")
-        scores = AFTER[step.node.op](scores, step)
+        before, scores = scores, AFTER[step.node.op](scores, step)
+        if before.division and any(
+            getattr(before, x) is not getattr(scores, x) for x in ("kept", "key_factor", "changes")
+        ):
+            raise Refusal(f"{step.node} masks its probabilities after a second normalisation")
     if scores.sink_column is not None:
         raise Refusal("a column that is joined to its scores also has a value vector")
     if scores.kept.shape and not varies(scores.kept, QUERY):  # any target can scale V instead
@@ -74,7 +78,8 @@ def guarded(scores: Scores, step: Step) -> Scores:
     if test and test.op == "IsNaN" and test[0] is step.source:
         if step.index != 2:
             raise Refusal(f"{node} keeps only the probabilities that are NaN")
-        return replace(scores, nan_guard=True)
+        division = scores.division and replace(scores.division, guarded=True)
+        return replace(scores, nan_guard=True, division=division)
     softmax = step.source.producer
     while softmax and softmax.op in ("Cast", "Identity"):
         softmax = softmax[0].producer
@@ -121,9 +126,25 @@ def _zeroed(scores: Scores, keep: Recipe) -> Scores:
     """Zeroing whole rows, or weights that are masked already, is masking them with -inf."""
     if not varies(keep, KEY):
         return scores if keep is TRUE else scores.then(Action.REPLACE, keep, -math.inf)
-    if scores.changes and _hides(scores.changes[-1], keep):
-        return replace(scores, changes=scores.changes[:-1]).then(Action.REPLACE, keep, -math.inf)
-    return replace(scores, kept=scores.reader.algebra("And", scores.kept, keep))
+    earlier, algebra = scores.changes[:-1], scores.reader.algebra
+    if scores.changes and _hides(scores.changes[-1], keep) and not any(map(_may_absorb, earlier)):
+        return replace(scores, changes=earlier).then(Action.REPLACE, keep, -math.inf)
+    for part in conditions(algebra, keep):
+        if varies(part, KEY):
+            scores = replace(scores, kept=algebra("And", scores.kept, part))
+        else:
+            scores = _zeroed(scores, part)
+    return scores
+
+
+def _may_absorb(change: Change) -> bool:
+    """Whether it may leave a score finite, but huge."""
+    parts = [*change.tensor.walk()] if change.action is Action.ADD else []
+    levels = [change.fill, *(part.number for part in parts if part.op == "Constant")]
+    is_given = any(part.op == "Value" and part.dtype != BOOL for part in parts)
+    if parts and (choice := two_valued(change.tensor)):
+        levels, is_given = [case.number for case in choice[1:]], False
+    return is_given or any(_COARSE < abs(level) < math.inf for level in levels)
 
 
 def _hides(change: Change, keep: Recipe) -> bool:
@@ -137,16 +158,16 @@ def _hides(change: Change, keep: Recipe) -> bool:
 def renormalised(scores: Scores, step: Step) -> Scores:
     """p m / (Σ p m + ε) == softmax(s + log(m + ε)) m / (m + ε), as Σ p == 1"""
     node, algebra, epsilon = step.node, scores.reader.algebra, step.node.attributes["epsilon"]
-    if not scores.is_key_axis(*node.attributes["axes"]) or scores.sinks is not None:
+    if not scores.is_key_axis(*node.attributes["axes"]) or scores.sinks or scores.division:
         raise Refusal(f"{node} normalises its probabilities again, in another way")
     if scores.row_factor is not ONE and not epsilon:  # it cancels, unless it is 0
         scores = _zeroed(replace(scores, row_factor=ONE), algebra.cast(scores.row_factor, BOOL))
     kept, factor = scores.kept, scores.key_factor
     if kept is TRUE and factor is ONE and not epsilon:
         return scores
-    # An earlier mask may leave no weight to the keys that this one keeps, and the guard gives 0.
-    if node.attributes["guarded"] and scores.changes and not epsilon:
-        epsilon = _LEAST_SUM
+    # An earlier fill may absorb the logarithm, or leave no weight to the keys that are kept here.
+    if scores.row_factor is ONE and any(map(_may_absorb, scores.changes)):
+        return replace(scores, division=Division(epsilon, node.attributes["guarded"]))
     if scores.row_factor is not ONE or (epsilon and kept is not TRUE and factor is not ONE):
         raise Refusal(f"{node} normalises its probabilities again after several masks")
     shifted = algebra("Add", factor, number(epsilon))
@@ -158,6 +179,17 @@ def renormalised(scores: Scores, step: Step) -> Scores:
     faint = number(math.log(epsilon / (1 + epsilon)))
     scores = scores.then(Action.ADD, algebra("Where", kept, number(0), faint))
     return _times(scores, algebra("Div", factor, shifted), node)
+
+
+def divided(algebra: Algebra, sums: Recipe, division: Division) -> Recipe:
+    """From the product with a V whose last column holds ones."""
+    width = sums.shape[3] - 1
+    x, total = (recipe.cast(recipe.narrow(sums, 3, *cut), FLOAT32) for cut in ((0, width), (width, 1)))
+    total = algebra("Add", total, number(division.epsilon))
+    x = algebra("Div", x, total)
+    if division.guarded:
+        x = algebra("Where", algebra("Greater", total, number(0)), x, number(0))
+    return recipe.cast(x, sums.dtype)
 
 
 def absorbed_sums(scores: Scores) -> Scores:
@@ -174,7 +206,9 @@ def absorbed_sums(scores: Scores) -> Scores:
                 if change.action is Action.REPLACE
                 else algebra("Max", total, fill)
             )
-    levels = (part.number for part in total.walk() if part.op == "Constant")
+    levels = [part.number for part in total.walk() if part.op == "Constant"]
+    if any(-_ABSORBS_SUMS <= level < -_COARSE for level in levels):
+        raise Refusal("its mask's fill rounds the logarithm of a sum, so it is no true softmax")
     is_given = any(part.op == "Value" and is_float(part.dtype) for part in total.walk())
     if not is_given and not any(-math.inf < level < -_ABSORBS_SUMS for level in levels):
         return scores
