@@ -27,6 +27,7 @@ endif()
 set(kernels ${CMAKE_CURRENT_SOURCE_DIR}/fusion_pass/kernels)
 include_directories(${kernels})
 add_library(fusion_pass MODULE
+  ${kernels}/cpu/choice.cpp
   ${kernels}/cpu/device.cpp
   ${kernels}/cpu/plan.cpp
   ${kernels}/cpu/run.cpp
@@ -94,8 +95,13 @@ add_instruction_set(emulated512 -DEMULATE_512)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   set(avx2 -mavx2 -mfma -mf16c -mprfchw)
   set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
-  add_instruction_set(avx2 ${avx2})
   include(CheckCXXCompilerFlag)
+  include(CheckCXXSourceCompiles)
+  check_cxx_source_compiles("int main() { asm(\"{vex} vpdpbusd %ymm0, %ymm0, %ymm0\"); }" has_vnni)
+  if(has_vnni)
+    list(APPEND avx2 -DASSEMBLES_AVX_VNNI)
+  endif()
+  add_instruction_set(avx2 ${avx2})
   check_cxx_compiler_flag(-mavx512bf16 has_bf16)
   if(FUSION_PASS_AVX512)
     add_instruction_set(avx512 ${avx512})

@@ -18,6 +18,7 @@ from fusion_pass.match.sites import find_sites
 from fusion_pass.op import precision
 from fusion_pass.op.attention import Precision
 from fusion_pass.passes.in_place import in_place
+from fusion_pass.passes.quantised import with_whole_numbers
 from fusion_pass.progress import Progress, silent
 from fusion_pass.report import Report, SiteReport
 from fusion_pass.verify.given import Inputs, read_inputs
@@ -26,6 +27,7 @@ from fusion_pass.verify.verifier import Verifier
 T = TypeVar("T")
 
 DEFAULT_TOLERANCE = 1e-3
+_UNROUNDED = "the source rounds its scores or probabilities to integers, and the op does not"
 
 
 @dataclass(frozen=True)
@@ -76,14 +78,7 @@ def analyse(
     """`failed` gives the reasons to leave some sites alone, by their places in the report."""
     options = options or Options()
     progress("Reading", 0, 0)
-    draft = open_draft(
-        source, options.target, options.device, options.unspecified_padding, options.pack
-    )
-    progress("Matching", 0, 0)
-    found = find_sites(draft.view, draft.obstacle, draft.masks)
-    found = [site for site in found if not draft.is_settled(site.anchor)]
-    for index, reason in (failed or {}).items():
-        found[index] = Miss(found[index].anchor, reason)
+    draft, found = _matched(source, options, progress, failed or {})
     report = Report(name_of(source), draft.target, [_entry(site, draft) for site in found])
     if count := draft.fused_already:
         report.notes.append(
@@ -92,6 +87,37 @@ def analyse(
         if options.unspecified_padding and not any(isinstance(site, Site) for site in found):
             report.notes.append("to gain from unspecified padding, fuse the original")
     return Analysis(draft, [site for site in found if isinstance(site, Site)], report)
+
+
+def _matched(
+    source: ModelSource, options: Options, progress: Progress, failed: Mapping[int, str]
+) -> tuple[Draft, list[Site | Miss]]:
+    """A site that is left alone must keep its rounding, so that takes another start."""
+    failed, rounded = dict(failed), set[str]()
+
+    def is_int8(name: str) -> bool:
+        return name not in rounded and precision.mode_of(options.softmax_precision, name) == "int8"
+
+    while True:
+        draft = open_draft(
+            source, options.target, options.device, options.unspecified_padding, options.pack
+        )
+        unrounded = draft.unround(is_int8)
+        progress("Matching", 0, 0)
+        found = find_sites(draft.view, draft.obstacle, draft.masks)
+        found = [site for site in found if not draft.is_settled(site.anchor)]
+        count = len(rounded)
+        for index, site in enumerate(found):
+            site = found[index] = Miss(site.anchor, failed[index]) if index in failed else site
+            if site.anchor.name not in unrounded:
+                continue
+            if isinstance(site, Miss):
+                failed[index] = site.reason
+                rounded.add(site.anchor.name)
+            else:
+                found[index] = replace(site, notes=(*site.notes, _UNROUNDED))
+        if len(rounded) == count:
+            return draft, found
 
 
 def _entry(site: Site | Miss, draft: Draft) -> SiteReport:
@@ -152,6 +178,8 @@ def _rewrite(analysis: Analysis, options: Options, progress: Progress) -> tuple[
     modes = precision.assign(options.softmax_precision, [entry.name for entry in entries])
     given = None if options.inputs is None else read_inputs(options.inputs, view)
     sites, plan = list(map(_with_precision, analysis.sites, modes)), None
+    if draft.target == "native":
+        sites = [with_whole_numbers(x) if x.attention.precision == "int8" else x for x in sites]
     if options.cache:
         sites, plan = in_place(view, sites)
         report.notes += [plan.note] if plan else []
@@ -179,7 +207,7 @@ def _rewrite(analysis: Analysis, options: Options, progress: Progress) -> tuple[
             evidence.source, view, pairs, given, evidence.faster_modes, options.tolerance, progress
         )
         try:
-            chosen = verifier.verify(evidence.fused, report, requantises=evidence.requantises)
+            chosen = verifier.verify(evidence.fused, report, evidence.rounded, requantises=evidence.requantises)
         except MismatchError as error:
             if evidence.checks_sizes:
                 raise PackingFailure(

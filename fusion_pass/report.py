@@ -28,6 +28,7 @@ class SiteReport:
     notes: list[str] = field(default_factory=list)
     packed: bool = False  # it and the ops round it skip the padded tokens
     dense: bool = False  # it still reads a mask or a bias that grows as Sq × Sk
+    gain: float | None = None  # under `auto`: its measured time in fp32 over that in its mode
 
 
 @dataclass

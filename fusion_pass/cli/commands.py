@@ -129,6 +129,7 @@ def inspect(
     report: ReportFile = None,
     target: Target = None,
     unspecified_padding: Padding = False,
+    softmax_precision: Precision = "fp32",
 ) -> None:
     """List every attention site: what it is, or why it would be left alone.
 
@@ -136,7 +137,7 @@ def inspect(
     """
     with short_errors():
         _protect(report, model)
-        options = pipeline.Options(target, unspecified_padding=unspecified_padding)
+        options = pipeline.Options(target, softmax_precision, unspecified_padding=unspecified_padding)
         with progress_bar() as progress:
             if folder_of(model):
                 found = folders.inspect(model, options, progress)

@@ -28,6 +28,7 @@ def examine() -> Iterator[Finding]:
         "fusion-pass": _package,
         "Kernel library": library.library_path,
         "Instruction set": _instruction_set,
+        "Precision modes": _products,
         "ONNX Runtime": _onnx_runtime,
         "NVIDIA GPUs": _nvidia_gpus,
         "CUDA provider": _cuda_provider,
@@ -52,8 +53,17 @@ def _instruction_set() -> str:
     chosen, usable = library.instruction_set(), library.instruction_sets()
     if chosen not in usable:
         raise MissingRuntimeError(f"FUSION_PASS_ISA is {chosen}, but must be one of {usable}")
-    bf16 = "" if library.has_bf16_products() else "; without avx512bf16, bf16 gains no speed"
-    return f"{chosen}, of {', '.join(usable)}{bf16}"
+    return f"{chosen}, of {', '.join(usable)}"
+
+
+def _products() -> str:
+    seconds = library.loop_timings()
+    loops = {mode: library.loop_for(mode, seconds) for mode in ("bf16", "int8")}
+    return "; ".join(
+        f"{mode} multiplies in {library.LOOPS[loop]}"
+        + f", {seconds['floats'] / seconds[loop]:.1f}× as fast as fp32" * (loop != "floats")
+        for mode, loop in loops.items()
+    )
 
 
 def _onnx_runtime() -> str:

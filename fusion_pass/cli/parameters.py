@@ -79,8 +79,9 @@ Precision = Annotated[
     str,
     Option(
         metavar="P",
-        help="`fp32`; `fast`, with a cheaper exponential; `bf16` or `fp16`, with 16-bit "
-        "probabilities; or `auto`, the fastest at each site that stays within --tolerance.",
+        help="`fp32`; `fast`, with a cheaper exponential; `fp16`, `bf16` or `int8`, whose "
+        "products may take such numbers; or `auto`, the fastest measured at each site that stays "
+        "within --tolerance.",
     ),
 ]
 SitePrecisions = Annotated[

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,10 +23,11 @@ class Evidence:
     source: Subject
     fused: Subject
     excerpts: Sequence[Excerpt]  # one for each site
-    faster_modes: Sequence[str]  # those that `auto` may try, slowest first
+    faster_modes: Sequence[str]  # those that `auto` may try, the most precise first
     notes: Sequence[str] = ()  # what the check cannot show
     requantises: bool = False  # the fused model's 8-bit activations have other ranges
     checks_sizes: bool = False  # packing has made it refuse inputs whose sizes differ
+    rounded: Subject | None = None  # the model as it was, if `unround` has changed the source
 
 
 class Draft(Protocol):
@@ -36,6 +37,10 @@ class Draft(Protocol):
     view: Graph
     masks: Masks
     fused_already: int  # ops from an earlier fusion
+
+    def unround(self, is_wanted: Callable[[str], bool]) -> Collection[str]:
+        """Takes the rounding out of these sites' scores and probabilities, and names those that
+        had any. The view is then a new one."""
 
     def obstacle(self, site: Site) -> str | None:
         """Why the target cannot take it, if it cannot."""

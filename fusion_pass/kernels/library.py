@@ -5,9 +5,21 @@ from __future__ import annotations
 import ctypes
 import os
 import sys
+from collections.abc import Mapping
 from pathlib import Path
+from typing import get_args
 
 from fusion_pass.errors import MissingRuntimeError
+from fusion_pass.op.attention import Precision
+
+# The CPU kernel's loops for its two products, in its own order, with what each multiplies.
+LOOPS = {
+    "floats": "float32",
+    "pairs": "bfloat16",
+    "words": "16-bit integers",
+    "bytes": "8-bit integers with VNNI",
+}
+_Timings = ctypes.c_double * len(LOOPS)
 
 
 def library_path() -> str:
@@ -43,5 +55,19 @@ def instruction_set() -> str:
     return os.environ.get("FUSION_PASS_ISA") or instruction_sets()[0]
 
 
-def has_bf16_products() -> bool:
-    return instruction_set() in ("avx512bf16", "emulated512")
+def loop_timings() -> dict[str, float]:
+    """The seconds that a new session finds for each loop that can do the products here."""
+    seconds = _Timings()
+    query = ctypes.CDLL(library_path()).FusionPassLoopTimings
+    query.restype = ctypes.c_bool
+    if not query(seconds):
+        raise MissingRuntimeError("FUSION_PASS_ISA, _PRODUCTS or _THREADS has an invalid value")
+    return {name: time for name, time in zip(LOOPS, seconds, strict=True) if time}
+
+
+def loop_for(mode: str, timings: Mapping[str, float] | None = None) -> str:
+    """The fastest within a mode's bound: on this CPU, or by these timings."""
+    timings = timings or loop_timings()
+    seconds = _Timings(*(timings.get(name, 0) for name in LOOPS))
+    fastest = ctypes.CDLL(library_path()).FusionPassFastestLoop
+    return [*LOOPS][int(fastest(get_args(Precision).index(mode), seconds))]

@@ -8,7 +8,7 @@ namespace fusion_pass {
 using Index = std::int64_t;
 
 enum class Type { f32, f16, bf16, boolean, i64, i8 };
-enum class Precision { fp32, fast, bf16, fp16 };
+enum class Precision { fp32, fast, bf16, fp16, int8 };
 
 // What a term does with its fill value. The numbers are stored in models.
 enum class Action { add = 0, replace = 1, floor = 2, zero = 3 };

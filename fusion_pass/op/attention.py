@@ -17,7 +17,7 @@ from fusion_pass.op.schema import inputs_of, spec_of
 T = TypeVar("T")
 U = TypeVar("U")
 
-Precision = Literal["fp32", "fast", "bf16", "fp16"]
+Precision = Literal["fp32", "fast", "bf16", "fp16", "int8"]
 MAX_TERMS = 8
 MAX_INDEXED = 3  # terms with labels or a table
 ABSORBING = -1e30  # adding this to a score gives the same as putting it in the score's place

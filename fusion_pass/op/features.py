@@ -1,7 +1,8 @@
 """Which features of the op an attention uses, so that nothing takes one that it does not know.
 
-A feature is a field of the description that is not at its default, a term's action, a precision
-mode or a tensor's type. So a new field is refused by every target and back end until it is listed.
+A feature is a field of the description that is not at its default, a term's action or a tensor's
+type. So a new field is refused by every target and back end until it is listed. A precision mode is
+none: it only bounds the error, so any back end may compute more precisely.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ from fusion_pass.op.attention import STEP_FIELDS, Attention, Term
 # Attention with no mask, in any layout, type and mode.
 PLAIN = frozenset(
     {"query", "key", "value", "output", "order", "merged_heads", "scale"}
-    | {"fp32", "fast", "bf16", "fp16", "float32", "float16", "bfloat16"}
+    | {"float32", "float16", "bfloat16"}
 )
 # All that version 1 of the op had. This set never grows.
 VERSION_1 = PLAIN | frozenset(
@@ -47,7 +48,7 @@ def term_features(term: Term[Any]) -> set[str]:
 
 
 def features(attention: Attention[Any]) -> set[str]:
-    found = settings(attention).keys() - {"precision"} | {attention.precision}
+    found = settings(attention).keys() - {"precision"}
     found.update(*map(term_features, attention.terms), *map(settings, attention.layouts))
     return found | {x.dtype.name for x in attention.inputs.values() if hasattr(x, "dtype")}
 

@@ -18,6 +18,7 @@ Request = str | Mapping[str, str]
 class Bound:
     """|error| <= (weights + 2 * operands * A) * max|V|, where A = max Σ|scale * q * k|.
 
+    For `int8`, A = max D * |scale| * max|q| * max|k|, since a row's numbers share one step.
     The rounding of the output to a 16-bit tensor comes on top.
     """
 
@@ -30,6 +31,7 @@ BOUNDS = {
     "fast": Bound(2.5e-4, 2**-22),
     "fp16": Bound(1.5e-3, 2**-10),
     "bf16": Bound(1.2e-2, 2**-7),
+    "int8": Bound(1.2e-2, 8e-3),
 }
 
 
@@ -44,16 +46,21 @@ def validate(request: Request) -> None:
 
 
 def assign(request: Request, names: Sequence[str]) -> list[str]:
-    """Each site's mode. Of several patterns that match a site's name, the last wins."""
+    """Each site's mode."""
     if not isinstance(request, Mapping):
         return [request] * len(names)
-    modes = ["fp32"] * len(names)
-    for pattern, mode in request.items():
-        matches = [
-            i for i, name in enumerate(names) if name == pattern or fnmatchcase(name, pattern)
-        ]
-        if not matches and pattern != "*":
+    for pattern in request:
+        if pattern != "*" and not any(_matches(name, pattern) for name in names):
             raise OptionError(f'no fused site is named "{pattern}"; `inspect` lists the names')
-        for index in matches:
-            modes[index] = mode
-    return modes
+    return [mode_of(request, name) for name in names]
+
+
+def mode_of(request: Request, name: str) -> str:
+    """Of several patterns that match a site's name, the last wins."""
+    if not isinstance(request, Mapping):
+        return request
+    return ["fp32", *(mode for pattern, mode in request.items() if _matches(name, pattern))][-1]
+
+
+def _matches(name: str, pattern: str) -> bool:
+    return name == pattern or fnmatchcase(name, pattern)

@@ -28,6 +28,7 @@ class Trial:
 
 
 TRIALS = (Trial(2, 9, "right"), Trial(3, 21, "left"), Trial(1, 56, "none"))
+LONG = Trial(1, 256, "none")  # at which the faster modes take their own loops, and can be timed
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,8 @@ class Sample:
 
 
 class Sampler:
-    def __init__(self, graph: Graph, sites: Iterable[Site] = ()) -> None:
+    def __init__(self, graph: Graph, sites: Iterable[Site] = (), *, long: bool = False) -> None:
+        self.trials = (*TRIALS, LONG) if long else TRIALS
         self.inputs = [value for value in graph.inputs if not value.has_default]
         self._graph = graph
         sites = list(sites)

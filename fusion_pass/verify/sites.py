@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -13,11 +14,12 @@ from fusion_pass.op import reference
 from fusion_pass.op.attention import Layout, Operand
 from fusion_pass.op.precision import BOUNDS
 from fusion_pass.op.step import unfolded
-from fusion_pass.verify import memory
+from fusion_pass.verify import auto, memory
 from fusion_pass.verify.compare import difference, is_telling
 from fusion_pass.verify.excerpt import Excerpt, output_name
 from fusion_pass.verify.feeds import nudged_inputs, widened_feed
-from fusion_pass.verify.samples import TRIALS, Sampler
+from fusion_pass.verify.samples import Sampler
+from fusion_pass.verify.subject import Run
 
 ROUNDING = 2e-5  # two orders of summation in float32, relative to the largest output
 _LEAST_NUDGE = 2**-15  # enough to flip the rounding of a score that -10000 is added to
@@ -27,6 +29,7 @@ _LEAST_NUDGE = 2**-15  # enough to flip the rounding of a score that -10000 is a
 class Measurement:
     error: float
     largest_score: float
+    seconds: float = 0.0  # if `auto` has timed it
 
 
 class SiteCheck:
@@ -35,6 +38,7 @@ class SiteCheck:
     def __init__(self, excerpt: Excerpt, captured: Sequence[Feed], sampler: Sampler) -> None:
         self._excerpt = excerpt
         self._source = excerpt.source.widened().runner()
+        self._fused: dict[str, Run] = {}
         self._runs: list[tuple[Feed, dict[str, Array]]] = []
         names = [value.name for value in excerpt.inputs]
         self.captured = bool(captured) and all(name in captured[0] for name in names)
@@ -53,7 +57,7 @@ class SiteCheck:
     def _generate(self, sampler: Sampler) -> None:
         anchor = self._excerpt.site.anchor
         failure = "its tensors are too large for this machine, or hold no finite result"
-        for trial in TRIALS:
+        for trial in sampler.trials:
             for sample in sampler.samples(trial, anchor.graph.facts):
                 try:
                     if memory.fits(
@@ -71,8 +75,9 @@ class SiteCheck:
         excerpt, name = self._excerpt, self._excerpt.site.anchor.name
         worst = largest = 0.0
         try:
-            run = excerpt.fused.widened().with_precisions({excerpt.op_name: mode}).runner()
-            results = [run(feed) for feed, _ in self._runs]
+            fused = excerpt.fused.widened().with_precisions({excerpt.op_name: mode})
+            self._fused[mode] = fused.runner()
+            results = self._run_fused(mode)
         except ModelError as error:
             if excerpt.needs_more and not self.captured:
                 raise  # nothing has shown that the generated tensors fit together
@@ -85,6 +90,13 @@ class SiteCheck:
             query, key = (got[output_name(len(want) + index)] for index in range(2))
             largest = max(largest, self._largest_score(query, key))
         return Measurement(worst, largest)
+
+    def seconds(self) -> dict[str, float]:
+        """What the site takes on its inputs, in each mode that has been measured."""
+        return auto.timed({mode: partial(self._run_fused, mode) for mode in self._fused})
+
+    def _run_fused(self, mode: str) -> list[dict[str, Array]]:
+        return [self._fused[mode](feed) for feed, _ in self._runs]
 
     def _sensitivity(self, feed: Feed, want: dict[str, Array], mode: str) -> float:
         """How far the source's own output moves when Q, K and V are rounded another way."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fusion_pass.errors import ModelError
 from fusion_pass.graph.kinds import reads_state
@@ -22,23 +22,27 @@ from fusion_pass.verify.subject import Subject
 from fusion_pass.verify.whole import Baseline, Uncheckable
 
 
+_LONG = (AUTO, "bf16", "int8")
+
+
 @dataclass
 class Verifier:
     source: Subject
     view: Graph
     sites: Sequence[tuple[Excerpt, SiteReport]]
     given: Sequence[Feed] | None
-    faster_modes: Sequence[str]  # those that `auto` may try, slowest first
+    faster_modes: Sequence[str]  # those that `auto` may try
     tolerance: float
     progress: Progress
 
-    def verify(self, fused: Subject, report: Report, *, requantises: bool) -> dict[str, str]:
+    def verify(self, fused: Subject, report: Report, rounded: Subject | None, *, requantises: bool) -> dict[str, str]:
         """Returns the mode that each op with `auto` is to get. Raises MismatchError.
 
         With `requantises`, the fused model may differ by as much as a step of 8 bits explains.
+        `rounded` is the source with its quantised scores, if those have been taken out of it.
         """
         sites = [excerpt.site for excerpt, _ in self.sites]
-        sampler = Sampler(self.view, sites)
+        sampler = Sampler(self.view, sites, long=any(x.precision in _LONG for _, x in self.sites))
         generation = Generation(self.view, sites, sampler)
         baseline, unchecked = None, None
         self.progress("Running the source", 0, 0)
@@ -58,8 +62,9 @@ class Verifier:
         chosen = {x.op_name: modes[x.op_name] for x, entry in self.sites if entry.precision == AUTO}
         fused = fused.with_precisions(chosen) if chosen else fused
         for excerpt, entry in self.sites:
-            entry.precision = modes[excerpt.op_name]
-            if found := measured[excerpt.op_name].get(entry.precision):
+            entry.precision, own = modes[excerpt.op_name], measured[excerpt.op_name]
+            if found := own.get(entry.precision):
+                entry.gain = own["fp32"].seconds / found.seconds if found.seconds else None
                 entry.error, entry.largest_score = found.error, found.largest_score
                 if found.largest_score > FP16_MAX:
                     entry.notes.append(
@@ -70,6 +75,13 @@ class Verifier:
         )
         if report.verification.steps == STEPS:
             report.verification.shared_cache = generation.check_shared(fused)
+        if rounded and whole:
+            moved = difference(whole.run(fused), whole.run(rounded))
+            report.notes.append(
+                "the check is against the source without its rounding of scores and "
+                f"probabilities; from the source itself, the outputs differ by {moved:.1e}"
+            )
+        report.notes += _notes_on_auto(measured, modes)
         return chosen
 
     def _compare(self, baseline: Baseline, fused: Subject, least: float) -> Verification:
@@ -120,6 +132,8 @@ class Verifier:
             entry.checked_on = "captured" if check.captured else "generated"
             if entry.precision == AUTO and results[mode].largest_score <= FP16_MAX:
                 results |= {faster: check.measure(faster) for faster in self.faster_modes}
+                for name, seconds in check.seconds().items() if self.faster_modes else ():
+                    results[name] = replace(results[name], seconds=seconds)
         return measured
 
     def _settle(
@@ -129,28 +143,44 @@ class Verifier:
         baseline: Baseline | None,
     ) -> dict[str, str]:
         modes = {excerpt.op_name: _first_mode(entry) for excerpt, entry in self.sites}
-        errors = {
-            op: {mode: found.error for mode, found in results.items()}
+        options = {
+            op: {mode: auto.Option(found.error, found.seconds) for mode, found in results.items()}
             for op, results in measured.items()
             if len(results) > 1
         }
-        if not errors:
+        if not options:
             return modes
         self.progress("Choosing precisions", 0, 0)
         if baseline is None:
             return auto.choose(
                 modes,
-                errors,
-                lambda trial: all(errors[op][trial[op]] <= self.tolerance for op in errors),
+                options,
+                lambda trial: all(options[op][trial[op]].error <= self.tolerance for op in options),
             )
         want = baseline.run(fused.with_precisions(dict.fromkeys(modes, "fp32")))
         return auto.choose(
             modes,
-            errors,
+            options,
             lambda trial: (
                 difference(baseline.run(fused.with_precisions(trial)), want) <= self.tolerance
             ),
         )
+
+
+def _notes_on_auto(
+    measured: Mapping[str, Mapping[str, Measurement]], modes: Mapping[str, str]
+) -> list[str]:
+    timed = {op: own for op, own in measured.items() if len(own) > 1}
+    if not timed:
+        return []
+    if any(modes[op] != "fp32" for op in timed):
+        before = sum(own["fp32"].seconds for own in timed.values())
+        after = sum(own[modes[op]].seconds for op, own in timed.items())
+        return [f"auto's choice makes attention {before / after:.2f}× as fast as in fp32, as measured here"]
+    gains = (own["fp32"].seconds / x.seconds for own in timed.values() for x in own.values())
+    if (best := max(gains)) <= auto.CLEARLY_FASTER:
+        return ["auto keeps fp32, as no mode is clearly faster on this machine and these inputs"]
+    return [f"auto keeps fp32; with a larger tolerance, attention could be up to {best:.2f}× as fast"]
 
 
 def _first_mode(entry: SiteReport) -> str:

@@ -19,7 +19,7 @@ from fusion_pass.verify import memory
 from fusion_pass.verify.compare import difference, is_telling
 from fusion_pass.verify.feeds import nudged_inputs, widened_feed
 from fusion_pass.verify.generation import Generation
-from fusion_pass.verify.samples import TRIALS, Sample, Sampler
+from fusion_pass.verify.samples import Sample, Sampler
 from fusion_pass.verify.subject import NUDGE, Run, Subject
 
 TOLERANCE = 1e-4  # a difference that needs no explaining, relative to an output's largest value
@@ -74,7 +74,7 @@ class Baseline:
         """Adds a feed for each trial that the source accepts, and returns their sizes."""
         values = [value for node in self._view.nodes for value in node.outputs]
         failure, accepted = None, []
-        for trial in TRIALS:
+        for trial in sampler.trials:
             for sample in sampler.samples(trial):
                 try:
                     if not memory.fits(memory.largest_tensor(values, sample)):

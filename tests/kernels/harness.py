@@ -13,6 +13,7 @@ import onnxruntime
 
 import fusion_pass
 from fusion_pass.formats.onnx.sessions import CUDA, require_cuda
+from fusion_pass.kernels.library import loop_timings
 from fusion_pass.op import reference
 from fusion_pass.op.precision import BOUNDS, Bound
 from fusion_pass.op.stored import encode
@@ -57,17 +58,25 @@ _providers = ["CPUExecutionProvider"]
 
 
 @contextmanager
-def forced(isa="", threads=2, tf32=False):
+def forced(isa="", threads=2, tf32=False, loop=""):
     """A GPU is planned for as if it had `threads` multiprocessors, so small calls fill it."""
     if is_cuda(isa):
         variables = {"CUDA_PATH": CUDA_PATHS[isa], "CUDA_MULTIPROCESSORS": threads}
         options = {"use_tf32": int(tf32), "arena_extend_strategy": "kSameAsRequested"}
         providers = [(CUDA, options)]
     else:
-        variables, providers = {"ISA": isa, "THREADS": threads}, _providers
+        variables, providers = {"ISA": isa, "THREADS": threads, "PRODUCTS": loop}, _providers
     environment = {f"FUSION_PASS_{name}": str(value) for name, value in variables.items()}
     with mock.patch.dict(os.environ, environment), mock.patch.dict(globals(), _providers=providers):
         yield
+
+
+def loops_of(isa):
+    """Those that can do the products."""
+    if is_cuda(isa):
+        return [""]
+    with forced(isa):
+        return [*loop_timings()]
 
 
 def open_session(model):
@@ -134,6 +143,8 @@ def error_bound(attention, isa="", tf32=False):
     scale = abs(attention.scale) * (
         1 if attention.scales is None else np.abs(attention.scales).max(initial=0)
     )
+    if attention.precision == "int8":
+        q, k = (np.broadcast_to(x.max(axis=3, keepdims=True), x.shape) for x in (q, k))
     amplitude = scale * (q @ k.swapaxes(2, 3)).max(initial=0)
     # Terms are added in fp32, so a row whose best score is large is that much coarser.
     with np.errstate(all="ignore"):
@@ -147,9 +158,9 @@ def error_bound(attention, isa="", tf32=False):
     return (relative + OUTPUT_ROUNDING[attention.query.tensor.dtype]) * v.max(initial=0) + 1e-7
 
 
-def assert_matches_reference(attention, isa="", threads=2, tf32=False):
+def assert_matches_reference(attention, isa="", threads=2, tf32=False, loop=""):
     want = reference.attend(attention)
-    with forced(isa, threads, tf32):
+    with forced(isa, threads, tf32, loop):
         got = run_poisoned(attention, want.shape).astype(np.float64)
     bound = error_bound(attention, isa, tf32)
     np.testing.assert_allclose(got, want, rtol=0, atol=bound, equal_nan=False)

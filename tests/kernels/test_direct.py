@@ -1,11 +1,13 @@
-"""The mode `bf16` weighs scores against an earlier maximum, which later keys may leave behind."""
+"""Scores are weighed against an earlier maximum, which later keys may leave behind."""
+
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from fusion_pass.op import reference
 from fusion_pass.op.attention import Attention, Operand, Term
-from tests.kernels.harness import BF16, forced, is_cuda, run_poisoned
+from tests.kernels.harness import BF16, forced, is_cuda, loops_of, run_poisoned
 from tests.support import normal
 
 KEYS = 531
@@ -19,12 +21,13 @@ def check(isa, scores, queries=100, threads=1, size=1.0, factors=(1, 0.5, -1), *
     query, key = np.zeros((1, 1, queries, 8), np.float32), np.zeros((1, 1, KEYS, 8), np.float32)
     query[..., 0], key[..., 0] = np.resize(factors, queries), scores.astype(BF16)
     value = (normal(1, 1, KEYS, 24) * size).astype(BF16).astype(np.float32)
-    case = Attention(*map(Operand, (query, key, value)), precision="bf16", **fields)
+    case = Attention(*map(Operand, (query, key, value)), **fields)
     want = reference.attend(case)
-    with forced(isa, threads):
-        got = run_poisoned(case, want.shape)
-    assert np.isfinite(got).all()
-    np.testing.assert_allclose(got, want, rtol=0, atol=WEIGHTS * np.abs(value).max())
+    for mode, bound in (("fp32", 3e-5), ("bf16", WEIGHTS)):
+        with forced(isa, threads, loop="pairs" * ("pairs" in loops_of(isa))):
+            got = run_poisoned(replace(case, precision=mode), want.shape)
+        assert np.isfinite(got).all()
+        np.testing.assert_allclose(got, want, rtol=0, atol=bound * np.abs(value).max())
 
 
 @pytest.mark.parametrize("rise", [5, 27, 30, 200, 5000])

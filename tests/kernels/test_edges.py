@@ -209,17 +209,6 @@ def test_every_mode_with_every_valid_length_padding_side_and_causality(isa, prec
         assert_matches_reference(attention(feed, term, scale=0.35, precision=precision), isa)
 
 
-def test_the_modes_really_differ_and_in_the_expected_order(isa):
-    base = attention(qkv_feed(queries=64, keys=64, size=32), scale=0.18)
-    want = reference.attend(base)
-    errors = [
-        np.abs(assert_matches_reference(replace(base, precision=mode), isa) - want).mean()
-        # A GPU has one exponential, in hardware, so there `fast` is `fp32`.
-        for mode in ("fp32", *["fast"] * (not is_cuda(isa)), "fp16", "bf16")
-    ]
-    assert all(1.5 * finer < coarser for finer, coarser in itertools.pairwise(errors))
-
-
 def test_results_do_not_depend_on_which_thread_gets_which_task(isa):
     case = attention(
         qkv_feed(batch=1, heads=2, kv_heads=1, queries=3, keys=4000, size=64), scale=0.1

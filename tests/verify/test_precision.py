@@ -2,13 +2,13 @@ import numpy as np
 import pytest
 
 import fusion_pass
-from fusion_pass.formats.onnx import machine
 from fusion_pass.formats.onnx.op import precisions
 from fusion_pass.formats.onnx.sessions import Runner
 from fusion_pass.formats.onnx.verify.variants import widened
-from fusion_pass.kernels.library import has_bf16_products
+from fusion_pass.kernels.library import loop_for
 from fusion_pass.op.precision import BOUNDS
 from fusion_pass.verify import auto
+from fusion_pass.verify.auto import Option
 from fusion_pass.verify.compare import difference
 from fusion_pass.verify.feeds import widened_feed
 from models import exported
@@ -36,7 +36,7 @@ def test_the_report_says_where_a_mode_is_computed_more_precisely():
         for mode in BOUNDS
     }
     assert not notes["fp32"] and not notes["fast"] and "products stay in fp32" in notes["fp16"][0]
-    assert bool(notes["bf16"]) != has_bf16_products()
+    assert bool(notes["bf16"]) == (loop_for("bf16") == "floats")
 
 
 @pytest.mark.parametrize("mode", BOUNDS)
@@ -72,10 +72,30 @@ def test_a_bad_option_is_explained(options, message):
         fusion_pass.fuse(plain_attention(), **options)
 
 
+def timed_as(monkeypatch, **seconds):
+    monkeypatch.setattr(auto, "timed", lambda runs: {mode: seconds.get(mode, 10) for mode in runs})
+    monkeypatch.setattr("fusion_pass.formats.onnx.draft.faster_modes", lambda: [*seconds])
+
+
+def test_auto_times_each_site():
+    report = fusion_pass.fuse(plain_attention(), softmax_precision="auto").report
+    assert report.sites[0].gain >= 1 and "auto" in report.notes[0]
+
+
 @pytest.mark.parametrize(
-    ("tolerance", "expected"), [(1e-7, "fp32"), (1e-3, "fast"), (0.5, machine.faster_modes()[-1])]
+    ("tolerance", "seconds", "expected", "words"),
+    [
+        (1e-8, {"fast": 8, "int8": 4}, "fp32", "could be up to 2.50×"),
+        (0.5, {"fast": 9.5, "bf16": 17}, "fp32", "no mode is clearly faster"),
+        (0.5, {"fast": 8, "bf16": 17}, "fast", "1.25× as fast"),
+        (0.5, {"bf16": 5, "int8": 4.9}, "bf16", "2.00× as fast"),
+        (0.5, {"bf16": 5, "int8": 4}, "int8", "2.50× as fast"),
+    ],
 )
-def test_auto_picks_the_fastest_mode_within_the_tolerance(tolerance, expected):
+def test_auto_picks_the_fastest_mode_within_the_tolerance(
+    monkeypatch, tolerance, seconds, expected, words
+):
+    timed_as(monkeypatch, **seconds)
     result = fusion_pass.fuse(exported.load(LLAMA), softmax_precision="auto", tolerance=tolerance)
     assert (
         precisions(result.model)
@@ -83,14 +103,18 @@ def test_auto_picks_the_fastest_mode_within_the_tolerance(tolerance, expected):
         == [expected] * 2
     )
     assert result.report.verification.error < tolerance + 1e-5
+    assert any(words in note for note in result.report.notes)
+    assert result.report.sites[0].gain == 10 / seconds.get(expected, 10)
 
 
-def test_auto_upgrades_the_least_affected_sites_first(monkeypatch):
-    monkeypatch.setattr(machine, "has_bf16_products", lambda: True)
+def test_auto_upgrades_the_least_affected_sites_first():
     errors = {f"site{n}": {"fp32": 0, "fast": n, "bf16": 100 * n} for n in (4, 1, 3, 2, 5000)}
     chosen = auto.choose(
         dict.fromkeys(errors, "fp32"),
-        errors,
+        {
+            site: {mode: Option(own[mode], time) for mode, time in zip(own, (9, 6, 3), strict=True)}
+            for site, own in errors.items()
+        },
         lambda modes: sum(errors[s][m] for s, m in modes.items()) < 400,
     )
     assert list(chosen.values()) == ["fast", "bf16", "fast", "bf16", "fp32"]
@@ -98,7 +122,8 @@ def test_auto_upgrades_the_least_affected_sites_first(monkeypatch):
 
 @pytest.mark.parametrize("mode", ["fp32", "auto"])
 @pytest.mark.parametrize("guard", [False, True])
-def test_a_layer_that_overflows_f16_is_rescued_and_auto_keeps_it_in_fp32(mode, guard):
+def test_a_layer_that_overflows_f16_is_rescued_and_auto_keeps_it_in_fp32(monkeypatch, mode, guard):
+    timed_as(monkeypatch, fast=5)
     net = Net(dtype=np.float16)
     q, k, v = qkv(net, size=64)
     tame = net.attention(q, k, v, lambda s: net.Mul(s, 0.125))

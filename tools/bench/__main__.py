@@ -58,31 +58,24 @@ def kernels(arguments: argparse.Namespace) -> None:
 
 def precision(arguments: argparse.Namespace) -> None:
     """each mode's speed, its error against float64, and its effect on real models"""
-    from tools.bench.accuracy import Accuracy
+    from tools.bench import accuracy
 
-    accuracy, results = Accuracy(), _time_rows(arguments, list(BOUNDS))
+    results = _time_rows(arguments, list(BOUNDS))
 
     def cells(name: str) -> list[str]:
-        ratios = [result.ratio(name) for result in results]
-        speed = [f"{geometric_mean(ratios):.2f}×", f"{min(ratios):.2f}×"]
+        gains = (f"{r.seconds['ours fp32'] / r.seconds[name]:.2f}×" for r in results)
         error = f"{max(result.errors[name] for result in results):.0e}"
-        mode = name.removeprefix("ours ")
-        return [mode, *speed, error, *(accuracy.cells(mode) if mode in BOUNDS else ["-"] * 3)]
+        if (mode := name.removeprefix("ours ")) not in BOUNDS:
+            return [mode, *gains, error, *["-"] * len(accuracy.HEADINGS)]
+        return [mode, *gains, error, *accuracy.cells(mode, arguments.threads, arguments.rounds)]
 
     names = [
         n
         for n in results[0].seconds
         if ("ours" in n or "bf16" in n) and all(n in r.seconds for r in results)
     ]
-    headings = ["Mode", "Speed, geometric mean", "Speed, worst row", "Error against float64"]
-    headings += ["MiniLM embedding", "distilgpt2 logits", "Same next token"]
+    headings = ["Mode", *(result.row.name for result in results), "Error", *accuracy.HEADINGS]
     print_table(headings, map(cells, names))
-
-    def row_cells(result: RowResult) -> list[str]:
-        times = (f"{milliseconds(result.seconds[n])} ({result.ratio(n):.2f}×)" for n in names)
-        return [result.row.name, milliseconds(result.best_peer), *times]
-
-    print_table(["Row", "Best float32 peer", *names], map(row_cells, results))
 
 
 def models(arguments: argparse.Namespace) -> None:

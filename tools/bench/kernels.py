@@ -8,7 +8,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from fusion_pass.kernels.library import has_bf16_products
+from fusion_pass.kernels.library import loop_timings
 from fusion_pass.op.precision import BOUNDS
 from fusion_pass.verify.compare import difference
 from tools.bench.entrants import Entrant, Field
@@ -39,7 +39,7 @@ def time_row(row: Row, modes: Sequence[str], threads: int, rounds: int) -> RowRe
     data, peak = Data(row), Peak(threads)
     field = Field(data, threads)
     entrants = [field.ours(mode) for mode in modes] + list(field.peers())
-    if "bf16" in modes and has_bf16_products() and any(e.name == "OpenVINO" for e in entrants):
+    if "bf16" in modes and "pairs" in loop_timings() and any(e.name == "OpenVINO" for e in entrants):
         entrants += field.openvino("bf16")
     checked = [
         (entrant, error) for entrant in entrants if (error := _check(entrant, data)) is not None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 
 import onnx
 import onnx_ir as ir
@@ -28,11 +29,13 @@ from fusion_pass.formats.onnx.verify.padding import Padding
 from fusion_pass.formats.onnx.verify.subject import OnnxSubject
 from fusion_pass.formats.onnx.view import read_view
 from fusion_pass.formats.sources import ModelSource, name_of
-from fusion_pass.graph.view import Node
+from fusion_pass.graph.recipes.recipe import Recipe
+from fusion_pass.graph.view import Node, Value
 from fusion_pass.match.site import Site
 from fusion_pass.op.features import refusal
 from fusion_pass.passes.distribute import distributed
 from fusion_pass.passes.in_place import InPlace
+from fusion_pass.passes.quantised import unrounded
 
 # Each is given the model, and whether the outputs at padded positions are unspecified.
 ONNX_TARGETS: dict[str, Callable[[ir.Model, bool], OnnxTarget]] = {
@@ -55,7 +58,7 @@ class OnnxDraft:
         self._proto = load(source)
         self._model = to_ir(self._proto, name_of(source))
         self.view = read_view(self._model)
-        self._is_distributed = self._distribute()
+        self._is_distributed, self._is_unrounded = self._swap(distributed(self.view)), False
         self.target = target
         self._target = ONNX_TARGETS[target](self._model, unspecified_padding)
         self.masks = self._target.masks
@@ -73,8 +76,13 @@ class OnnxDraft:
         self._packed = Packed()
         self._padding: Padding | None = None
 
-    def _distribute(self) -> bool:
-        if not (found := distributed(self.view)):
+    def unround(self, is_wanted: Callable[[str], bool]) -> Collection[str]:
+        found = unrounded(self.view, is_wanted)
+        self._is_unrounded = self._swap([pair for pairs in found.values() for pair in pairs])
+        return found.keys()
+
+    def _swap(self, found: Sequence[tuple[Value, Recipe]]) -> bool:
+        if not found:
             return False
         editor = Editor(self._model, self.view)
         for pair in found:
@@ -116,7 +124,8 @@ class OnnxDraft:
         blanks: dict[str, Blank] = {}
         for site in sites:
             blanks |= write_blanks(editor, site, self._target.unspecified(site))
-        is_as_loaded = self._is_distributed and not blanks
+        loaded = self._proto
+        is_as_loaded = self._is_distributed and not (blanks or self._is_unrounded)
         before = (
             self._proto if is_as_loaded else blanked(to_proto(self._model, self._proto), blanks)
         )
@@ -134,7 +143,8 @@ class OnnxDraft:
         subjects = OnnxSubject(before, library, padding=self._padding), OnnxSubject(after, library)
         modes = faster_modes() if library else []
         packed = self._packed
-        return Evidence(*subjects, excerpts, modes, notes, packed.requantises, packed.has_checks)
+        rounded = replace(subjects[0], proto=loaded) if self._is_unrounded and not blanks else None
+        return Evidence(*subjects, excerpts, modes, notes, packed.requantises, packed.has_checks, rounded)
 
     def _lower(
         self, editor: Editor, sites: Sequence[Site]

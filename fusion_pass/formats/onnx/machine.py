@@ -7,12 +7,15 @@ from contextlib import suppress
 
 from fusion_pass.errors import MissingRuntimeError
 from fusion_pass.formats.onnx.sessions import CUDA, onnxruntime
-from fusion_pass.kernels.library import has_bf16_products
+from fusion_pass.kernels.library import LOOPS, loop_for
 
 
 def faster_modes() -> list[str]:
-    """The modes that beat fp32 on this CPU, slowest first. fp16 is never faster than fast."""
-    return ["fast", "bf16"] if has_bf16_products() else ["fast"]
+    """Those that differ from fp32 and from each other on this CPU. fp16 is the same as fast."""
+    firsts: dict[str, str] = {}
+    for mode in ("fast", "bf16", "int8"):
+        firsts.setdefault(loop_for(mode), mode)
+    return [*firsts.values()]
 
 
 def notes_on_this_machine(modes: Collection[str | None]) -> list[str]:
@@ -21,9 +24,10 @@ def notes_on_this_machine(modes: Collection[str | None]) -> list[str]:
         if "fast" in modes and CUDA in onnxruntime().get_available_providers():
             notes.append("on CUDA, fast is the same as fp32")
     with suppress(MissingRuntimeError):
-        if "bf16" in modes and not has_bf16_products():
-            notes.append(
-                "this CPU has no AVX-512 bf16 instructions, so here bf16 rounds only the "
-                "probabilities; the products stay in fp32"
-            )
+        for mode, own in (("bf16", "pairs"), ("int8", "bytes")):
+            if mode in modes and (loop := loop_for(mode)) != own:
+                notes.append(
+                    f"on this CPU, {mode} multiplies in {LOOPS[loop]}, as nothing else within its "
+                    "bound is clearly faster"
+                )
     return notes

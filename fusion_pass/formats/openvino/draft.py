@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from fusion_pass.errors import OptionError
 from fusion_pass.formats.draft import Evidence, rewriting
@@ -17,9 +17,11 @@ from fusion_pass.formats.openvino.verify.subject import OpenVinoSubject
 from fusion_pass.formats.openvino.view.reader import read_view
 from fusion_pass.formats.openvino.walk import all_nodes
 from fusion_pass.formats.sources import ModelSource, name_of
-from fusion_pass.graph.view import Node
+from fusion_pass.graph.recipes.recipe import Recipe
+from fusion_pass.graph.view import Node, Value
 from fusion_pass.match.site import Masks, Site
 from fusion_pass.passes.distribute import distributed
+from fusion_pass.passes.quantised import unrounded
 
 _MARK = ["fusion_pass", "target"]  # in the model's rt_info
 _STOCK = "ScaledDotProductAttention"
@@ -30,7 +32,7 @@ class OpenVinoDraft:
 
     def __init__(self, source: ModelSource, target: str | None, device: str) -> None:
         require_device(device)
-        self._model, labels = read(source)
+        self._model, self._labels = read(source)
         self.fused_already = len(list(fused_ops(self._model)))
         self.target = target or ("openvino-gpu" if self.fused_already else "openvino")
         self._device, self._is_stock = device, self.target == "openvino"
@@ -40,18 +42,30 @@ class OpenVinoDraft:
                 f"{name_of(source)}: holds our own op, which stock OpenVINO cannot load; "
                 "fuse the original, or choose the target openvino-gpu"
             )
-        self.view = read_view(self._model, labels)
-        self._source: OvModel | None = None  # if the model has been changed already
-        if found := distributed(self.view):
-            self._source, editor = self._model.clone(), Editor(self._model, self.view)
-            for pair in found:
-                editor.replace(*pair)
-            editor.commit()
-            self.view = read_view(self._model, labels)
+        self.view = read_view(self._model, self._labels)
+        self._source = self._swap(distributed(self.view))  # if the model has been changed already
+        self._rounded: OvModel | None = None
         self._is_marked = self._model.has_rt_info(_MARK)
         softmaxes = (node for node in self.view.all_nodes() if node.op == "Softmax")
         self.fused_already += sum(map(self.is_settled, softmaxes))
         self._kept: set[str] = set()
+
+    def _swap(self, found: Sequence[tuple[Value, Recipe]]) -> OvModel | None:
+        """Returns the model as it was, if there is anything to swap."""
+        if not found:
+            return None
+        before, editor = self._model.clone(), Editor(self._model, self.view)
+        for pair in found:
+            editor.replace(*pair)
+        editor.commit()
+        self.view = read_view(self._model, self._labels)
+        return before
+
+    def unround(self, is_wanted: Callable[[str], bool]) -> Collection[str]:
+        found = unrounded(self.view, is_wanted)
+        self._rounded = self._swap([pair for pairs in found.values() for pair in pairs])
+        self._source = None if self._rounded else self._source
+        return found.keys()
 
     def obstacle(self, site: Site) -> str | None:
         reason: str | None = self._lowering.obstacle(site)
@@ -92,7 +106,8 @@ class OpenVinoDraft:
             )
         source = OpenVinoSubject.of(before)
         fused = OpenVinoSubject.of(model, self._device, like=before)
-        return Evidence(source, fused, excerpts, ["fast"] * on_kernel, notes)
+        rounded = self._rounded and OpenVinoSubject.of(self._rounded, like=before)
+        return Evidence(source, fused, excerpts, ["fast"] * on_kernel, notes, rounded=rounded)
 
     def site_notes(self, anchor: Node) -> list[str]:
         return []
@@ -113,8 +128,8 @@ class OpenVinoDraft:
     def model_notes(self, modes: Collection[str | None]) -> list[str]:
         notes = []
         if not self._is_stock:
-            if {"bf16", "fp16"} & set(modes):
-                notes.append("the OpenCL kernel rounds only the probabilities to 16 bits")
+            if {"bf16", "fp16", "int8"} & set(modes):
+                notes.append("the OpenCL kernel computes fp16, bf16 and int8 as it does fast")
             return notes
         if set(modes) - {"fp32"}:
             notes.append(

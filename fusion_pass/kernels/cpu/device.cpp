@@ -8,6 +8,9 @@
 #include <thread>
 #include <vector>
 
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
 #if defined(__linux__)
 #include <sched.h>
 #elif defined(__APPLE__)
@@ -73,6 +76,21 @@ const InstructionSet* choose_instructions() {
   throw std::invalid_argument("on this CPU, FUSION_PASS_ISA must be one of: " + supported_names());
 }
 
+bool has_vnni([[maybe_unused]] const InstructionSet* instructions) {
+#if defined(FUSION_PASS_EMULATED512)
+  if (instructions == &emulated512) return true;
+#endif
+#if defined(__x86_64__)
+  static const bool has_short = [] {  // older compilers have no name for AVX-VNNI
+    unsigned a, b, c, d;
+    return __get_cpuid_count(7, 1, &a, &b, &c, &d) && a >> 4 & 1;
+  }();
+  return instructions->vector_lanes == 16 ? __builtin_cpu_supports("avx512vnni") : has_short;
+#else
+  return false;
+#endif
+}
+
 // ONNX Runtime does not tell a custom op the size of its pool, so we plan for every CPU we may use.
 Index thread_count() {
   if (const int forced = count_variable("FUSION_PASS_THREADS")) return forced;
@@ -96,12 +114,25 @@ Index cache_bytes([[maybe_unused]] int level, Index fallback) {
 
 }  // namespace
 
-Device query_device() {
+Device query_device(Precision mode) {
   // In a virtual machine each cache query traps, so a model's nodes share one answer.
   static const Index l1 = cache_bytes(1, 32 << 10), l2 = cache_bytes(2, 512 << 10);
   const InstructionSet* instructions = choose_instructions();
-  return {instructions,
-          {thread_count(), l1, l2, instructions->vector_lanes, instructions->strip_lanes}};
+  const Limits limits{thread_count(), l1, l2, instructions->vector_lanes, instructions->strip_lanes};
+  if (const std::string forced = variable("FUSION_PASS_PRODUCTS"); !forced.empty())
+    return {instructions, limits, favouring(forced, *instructions, has_vnni(instructions))};
+  if (mode != Precision::bf16 && mode != Precision::int8) return {instructions, limits, {}};
+  return {instructions, limits, measured(*instructions, has_vnni(instructions), limits)};
+}
+
+// What a new session will choose its loop by. Returns false if a variable is invalid.
+FUSION_PASS_EXPORT bool FusionPassLoopTimings(Timings* seconds) {
+  try {
+    *seconds = query_device(Precision::int8).seconds;
+    return true;
+  } catch (const std::exception&) {
+    return false;
+  }
 }
 
 // The values that FUSION_PASS_ISA may take here, separated by spaces, the default first.

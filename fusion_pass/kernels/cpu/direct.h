@@ -1,4 +1,4 @@
-// The short way from bf16 operands to weights, for keys that no term touches.
+// The short way from Q and K to weights, for keys that no term touches.
 //
 // Any origin near a row's maximum gives the same softmax. So the maximum that is already known
 // serves, and scores become weights while they are still in registers.
@@ -9,24 +9,23 @@
 namespace fusion_pass::cpu {
 namespace {
 
-constexpr int kDirectKeys = 8;  // the most in one micro-kernel; so many are read past the last key
-// The most that a tile's weights may add up to. Times values below 2^65, which pack_row_pairs
-// checks for, that leaves the output far from overflow.
+// The most that a tile's weights may add up to. Times values below 2^65, which the tile checks
+// for, that leaves the output far from overflow.
 constexpr float kDirectWeight = 0x1p40f;
 
-// As wide_scores and weigh with pairs, but it leaves `running.max` alone. It stops where weights
-// grow too large or NaN, and returns how many keys it has weighed: all, or an even number.
-template <int V>
-__attribute__((noinline)) Index weigh_directly(const float* keys, Index key_stride, Index count,
-                                               Index depth, const float* queries,
-                                               const float* scales, Running& running,
-                                               float* weights, Prefetcher& prefetcher) {
-  constexpr int M = V > 2 ? 4 : kDirectKeys;
+// As wide_scores and weigh, but it leaves `running.max` alone. It stops where weights grow too
+// large or NaN, and returns how many keys it has weighed: all, or an even number.
+template <int V, Products P, bool Precise>
+__attribute__((noinline)) Index weigh_directly(const Keys keys, Index count, const Queries queries,
+                                               Running& running, float* weights, Weighed& result,
+                                               Prefetcher& prefetcher) {
+  constexpr int M = kRegisters < 32 ? kMicroRows : V > 2 ? 4 : kKeysAtOnce;
+  if (P == Products::floats && count < M) return 0;
   Vec factor[V], shift[V], total[V];
   UNROLL for (int v = 0; v < V; ++v) {
     const Vec origin = load(running.max + v * kLanes);
-    if (any(~(abs(origin) < 1024.f))) return 0;  // the shift would be too coarse
-    factor[v] = load(scales + v * kLanes) * kLog2e;
+    if (any(~(abs(origin) < (Precise ? 64.f : 1024.f)))) return 0;  // the shift would be too coarse
+    factor[v] = (P == Products::floats ? splat(1) : load(queries.scales + v * kLanes)) * kLog2e;
     if (any(abs(factor[v]) == kInfinity)) return 0;
     shift[v] = origin * -kLog2e;
     total[v] = Vec{};
@@ -34,32 +33,43 @@ __attribute__((noinline)) Index weigh_directly(const float* keys, Index key_stri
   Index at = 0;
   for (; at < count; at += M) {
     prefetcher.step();
+    // Floats may end at the last key, so some of the keys before are scored again.
+    const Index first = P == Products::floats ? smaller(at, count - M) : at;
     Vec w[V][M];
-    micro_kernel<M, V, true>(keys + at * key_stride, key_stride, 1, queries, depth,
-                             [&](int m, int v, Vec sum) { w[v][m] = sum * factor[v] + shift[v]; });
-    if (__builtin_expect(at + M > count, 0)) {
-      UNROLL for (int m = 1; m < M; ++m) {
-        UNROLL for (int v = 0; v < V; ++v)
-          w[v][m] = at + m < count ? w[v][m] : splat(-200);  // weighs 0
-      }
-    }
+    score_keys<M, V, P>(keys, first, queries, [&](int m, int v, Vec sum) {
+      w[v][m] = sum * (P == Products::floats ? splat(kLog2e) : factor[v]) + shift[v];
+    });
     Vec sums[V], all = -Vec{};
-    UNROLL for (int v = 0; v < V; ++v) {
-      exp2_each(w[v]);
-      sums[v] = total[v];
-      UNROLL for (int m = 0; m < M; m += 2) {
-        const Vec pair = pair_lanes(w[v][m], w[v][m + 1]);
-        store(weights + (at / 2 + m / 2) * kStripLanes + v * kLanes, pair);
-        sums[v] = add_pair(sums[v], pair);
+    const auto weigh = [&](auto is_last) __attribute__((always_inline)) {
+      UNROLL for (int v = 0; v < V; ++v) {
+        exp2_each<Precise>(w[v]);
+        sums[v] = total[v];
+        UNROLL for (int m = 0; m < M; m += 2) {
+          const auto own = [&](int i) { return !is_last || (at <= first + i && first + i < count); };
+          const Vec a = own(m) ? w[v][m] : Vec{}, b = own(m + 1) ? w[v][m + 1] : Vec{};
+          if constexpr (P == Products::pairs) {
+            const Vec pair = pair_lanes(a, b);
+            store(weights + (at / 2 + m / 2) * kStripLanes + v * kLanes, pair);
+            sums[v] = add_pair(sums[v], pair);
+          } else {
+            store(weights + (first + m) * kStripLanes + v * kLanes, w[v][m]);
+            store(weights + (first + m + 1) * kStripLanes + v * kLanes, w[v][m + 1]);
+            sums[v] += a + b;
+          }
+        }
+        all += sums[v];
       }
-      all += sums[v];
-    }
+    };
+    __builtin_expect(at + M > count, 0) ? weigh(std::true_type{}) : weigh(std::false_type{});
     if (any(~(all < kDirectWeight))) break;
     UNROLL for (int v = 0; v < V; ++v)
       total[v] = sums[v];
   }
-  UNROLL for (int v = 0; v < V; ++v)
+  UNROLL for (int v = 0; v < V; ++v) {
     store(running.sum + v * kLanes, load(running.sum + v * kLanes) + total[v]);
+    store(result.sum + v * kLanes, total[v]);
+    store(result.rescale + v * kLanes, splat(1));
+  }
   return smaller(at, count);
 }
 

@@ -41,15 +41,15 @@ INLINE void exp_each(Vec (&x)[N]) {
     x[i] *= Vec(Bits(power[i]) << 23);
 }
 
-// 2^x for any finite x, to 1e-4. Any other x may give NaN.
-template <int N>
+// 2^x for any finite x. Any other x may give NaN.
+template <bool Precise, int N>
 INLINE void exp2_each(Vec (&x)[N]) {
-  Vec whole[N], f[N];
+  Vec power[N], f[N];
   UNROLL for (int i = 0; i < N; ++i)
-    f[i] = x[i] - (whole[i] = nearest_integer(x[i]));
-  small_powers<false>(f, x);
+    f[i] = split_off_whole(x[i], power[i]);
+  small_powers<Precise>(f, x);
   UNROLL for (int i = 0; i < N; ++i)
-    x[i] = times_power_of_two(x[i], whole[i]);
+    x[i] = times_power_of_two(x[i], power[i]);
 }
 
 INLINE Vec exp(Vec x) {

@@ -7,31 +7,6 @@
 namespace fusion_pass::cpu {
 namespace {
 
-// Deals out aligned pieces of a buffer. Without a buffer it only adds up their sizes.
-class Carver {
- public:
-  explicit Carver(char* base) : base_(base) {}
-
-  template <typename T>
-  T* take(Index count) {
-    char* piece = base_ ? base_ + used_ : nullptr;
-    used_ += round_up(count * Index{sizeof(T)}, 64);
-    return reinterpret_cast<T*>(piece);
-  }
-  Index used() const { return used_; }
-
- private:
-  char* base_;
-  Index used_ = 0;
-};
-
-// Rows that are an odd number of cache lines apart spread over all the sets of the cache.
-constexpr Index packed_stride(Index floats) { return round_up(floats, 32) + 16; }
-
-inline Rows packed_rows(const float* buffer, Index columns) {
-  return {reinterpret_cast<const char*>(buffer), packed_stride(columns) * 4, Type::f32, columns};
-}
-
 struct Task {
   Index batch, kv_head, block, split;
   Range rows;
@@ -40,15 +15,13 @@ struct Task {
 class Worker {
  public:
   Worker(const Work& work, Carver& scratch)
-      : p_(work.problem), plan_(work.plan), shape_(p_, plan_.narrow, plan_.together > 1) {
+      : p_(work.problem), plan_(work.plan), shape_(p_, plan_.narrow, plan_.together > 1, work.products),
+ tile_(p_, shape_.products, plan_.streams ? 0 : plan_.key_tile, scratch) {
     const Index strips = plan_.strips_per_block, tile = plan_.key_tile;
-    buffers_.tile_floats = round_up(tile + 1, kLanes) * kStripLanes;
+    buffers_.tile_floats = round_up(tile + kKeysAtOnce, kLanes) * kStripLanes;
     buffers_.scores = scratch.take<float>(buffers_.tile_floats);
     buffers_.staging = scratch.take<float>(kStagingTiles * buffers_.tile_floats);
-    const Index copied = plan_.streams ? 0 : tile;
-    packed_keys_ = scratch.take<float>((copied + kDirectKeys) * packed_stride(p_.head_size));
-    packed_values_ = scratch.take<float>(copied * packed_stride(p_.value_size));
-    queries_ = scratch.take<float>(strips * shape_.rows() * shape_.depth);
+    queries_ = scratch.take<float>(strips * shape_.query_floats());
     states_ = scratch.take<char>(state_bytes());
     strips_ = scratch.take<Strip>(strips);
     terms_ = scratch.take<StripTerm>(strips * p_.term_count);
@@ -112,7 +85,7 @@ class Worker {
       Strip& strip = strips_[s];
       strip.terms = terms_ + s * p_.term_count;
       strip.indexings = indexings_ + s * indexed_;
-      strip.queries = queries_ + s * shape_.rows() * shape_.depth;
+      strip.queries = queries_ + s * shape_.query_floats();
       strip.running = reinterpret_cast<Running*>(states_ + s * shape_.state_bytes());
       const Index first = task_.rows.begin + (by_head ? 0 : s * kStripLanes);
       strip.start(shape_, task_.batch, task_.kv_head + (by_head ? s : 0),
@@ -238,8 +211,7 @@ class Worker {
 
   // Takes some strips, which are all of the task's one KV head, through a tile.
   void visit(const Task& task, Range strips, Range tile, bool may_finish) {
-    Rows keys = key_rows(task, tile.begin), values = value_rows(task, tile.begin);
-    bool packed = false, direct = false;
+    tile_.reset(key_rows(task, tile.begin), value_rows(task, tile.begin), tile.size(), reading());
     float norm = -1;
     const auto key_norm = [&] {
       if (norm < 0) norm = largest_norm(key_rows(task, tile.begin), tile.size());
@@ -249,48 +221,28 @@ class Worker {
       const Range share = parts_[s] & tile;
       Range part = worth_computing(strips_[s], share, key_norm);
       if (part.empty()) continue;
-      if (!packed) direct = prepare(keys, values, tile.size());
-      packed = true;
-      const auto k = [&] { return keys.from(part.begin - tile.begin); };
-      const auto v = [&] { return values.from((part.begin - tile.begin) >> shape_.pairs); };
+      Strip& strip = strips_[s];
       const bool ends = share.begin == parts_[s].begin;
+      strip.open(shape_);
       prefetch_for_strip(s, part, ends);
-      if (kHasPairs && direct && untouched())
-        part.begin +=
-            strips_[s].attend_directly(shape_, part.size(), k(), v(), buffers_, prefetcher_);
-      if (strips_[s].suits_one_pass(p_) && untouched()) {
-        strips_[s].attend_in_one_pass(shape_, part.size(), k(), v());
+      const Keys& keys = tile_.keys(strip.takes_floats);
+      const Values& values = tile_.values(strip.takes_floats);
+      const auto k = [&] { return keys.from(part.begin - tile.begin); };
+      const auto v = [&] { return values.from(part.begin - tile.begin); };
+      if (strip.suits_direct(p_, values) && untouched())
+        part.begin += strip.attend_directly(shape_, part.size(), k(), v(), buffers_, prefetcher_);
+      if (strip.suits_one_pass(p_) && untouched()) {
+        strip.attend_in_one_pass(shape_, part.size(), k().rows, v().rows);
       } else if (!part.empty()) {
-        strips_[s].attend(shape_, part, k(), v(), effects_, buffers_, prefetcher_);
+        strip.attend(shape_, part, k(), v(), effects_, buffers_, prefetcher_);
       }
-      if (may_finish && ends) finish_if_complete(strips_[s]);
+      if (may_finish && ends) finish_if_complete(strip);
     }
   }
 
-  // Puts a tile of K and V as the products read it. Returns whether it suits direct.h.
-  bool prepare(Rows& keys, Rows& values, Index count) const {
-    if (!shape_.pairs) {
-      keys = as_floats(keys, count, packed_keys_);
-      values = as_floats(values, count, packed_values_);
-      return false;
-    }
-    pack_column_pairs(keys, count, packed_keys_, packed_stride(keys.columns));
-    const bool moderate =
-        pack_row_pairs(values, count, packed_values_, packed_stride(values.columns));
-    keys = packed_rows(packed_keys_, keys.columns);
-    values = packed_rows(packed_values_, values.columns);
-    return moderate && !(p_.softcap > 0);
-  }
-
-  // In place if that is possible and no slower.
-  Rows as_floats(Rows rows, Index count, float* buffer) const {
-    if (plan_.streams) return rows;
-    // Each strip reads the tile again, and rows that lie far apart evict each other meanwhile.
-    const bool compact = rows.stride == rows.columns * 4 && rows.stride <= 512;
-    const bool in_place = !shape_.narrow && (compact || strip_count_ <= 2);
-    if (in_place && rows.type == Type::f32) return rows;
-    pack_rows(rows, count, buffer, packed_stride(rows.columns));
-    return packed_rows(buffer, rows.columns);
+  Tile::Reading reading() const {
+    if (shape_.narrow) return plan_.streams ? Tile::Reading::streamed : Tile::Reading::copied;
+    return strip_count_ <= 2 ? Tile::Reading::in_place : Tile::Reading::if_compact;
   }
 
   // Whether, by `effects_`, the terms leave the scores as they are.
@@ -303,13 +255,14 @@ class Worker {
   const Problem& p_;
   const Plan plan_;
   const Shape shape_;
+  Tile tile_;
   Task task_{}, next_{};  // the next has no rows if it is not known
   Index strip_count_ = 0;
   Effect effects_[kMaxTerms];
   Prefetcher prefetcher_;
 
   ScoreBuffers buffers_;
-  float *packed_keys_, *packed_values_, *queries_;
+  float* queries_;
   char* states_;
   Strip* strips_;
   StripTerm* terms_;
@@ -336,7 +289,7 @@ void work(Work& work, char* scratch) {
 
 }  // namespace
 
-extern const InstructionSet INSTRUCTION_SET = {kLanes,        kStripLanes, kHasPairs, scratch_bytes,
+extern const InstructionSet INSTRUCTION_SET = {kLanes,        kStripLanes, kHasPairs, kHasBytes, scratch_bytes,
                                                partial_bytes, work,        move};
 
 }  // namespace fusion_pass::cpu

@@ -174,6 +174,18 @@ inline bool pack_row_pairs(Rows from, Index count, float* to, Index to_stride) {
   return !any((large & 0x40004000u) != 0);
 }
 
+// Whether every number in some rows of floats is below 2^65 in size.
+inline bool are_moderate(Rows rows, Index count) {
+  Bits large{};
+  const Index whole = rows.whole_floats(kLanes);
+  const auto see = [&](Vec x) { large |= Bits(x) & Bits(x) << 1; };
+  for (Index r = 0; r < count; ++r) {
+    for (Index c = 0; c < whole; c += kLanes) see(load(rows.floats(r) + c));
+    if (whole < rows.columns) see(load_from(rows[r], Type::f32, whole, rows.columns));
+  }
+  return !any((large & 0x40000000u) != 0);
+}
+
 // The largest Euclidean norm among the rows; infinite if one is NaN.
 inline float largest_norm(Rows rows, Index count) {
   Vec most{};

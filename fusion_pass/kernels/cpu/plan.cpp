@@ -18,14 +18,14 @@ Plan make_plan(const Sizes& sizes, const Limits& limits) {
   Plan plan{};
   const Index features = sizes.head_size + sizes.value_size;
   plan.narrow = sizes.rows <= limits.vector_lanes;
-  const Index operand_bytes = sizes.pairs && !plan.narrow ? 2 : 4;
-  const Index feature_bytes = features * operand_bytes;
+  const Products products = plan.narrow ? Products::floats : Products(sizes.products);
+  const Index feature_bytes = features * (products == Products::floats ? 4 : 2);
   plan.streams = plan.narrow && sizes.head_size % limits.vector_lanes == 0 &&
                  sizes.value_size % limits.vector_lanes == 0;
 
   // A strip's weights stay in L1, and a tile of K and V in a quarter of L2. The narrow path reads a
   // tile once: a copy of it stays in L1, and in place it is best as long as the scores allow.
-  const Index score_bytes = limits.strip_lanes * operand_bytes;
+  const Index score_bytes = limits.strip_lanes * (products == Products::pairs ? 2 : 4);
   const Index by_l1 = limits.l1_bytes / (plan.narrow ? feature_bytes : score_bytes);
   const Index by_l2 = limits.l2_bytes / 4 / feature_bytes;
   const Index grain = plan.narrow ? 16 : 12;  // whole micro-kernels, and pairs of keys

@@ -5,6 +5,16 @@
 
 namespace fusion_pass::cpu {
 
+// The loops that can do the two wide products, the most precise first.
+enum class Products {
+  floats,
+  pairs,  // bf16 numbers, two to a lane
+  words,  // 16-bit integers, two to a lane
+  bytes,  // with VNNI: Q and K as 8-bit integers, four to a lane, and P and V as words
+};
+constexpr int kProductLoops = 4;
+constexpr bool is_integer(Products products) { return products >= Products::words; }
+
 struct Limits {
   Index threads, l1_bytes, l2_bytes;
   Index vector_lanes;  // floats in a register
@@ -15,7 +25,7 @@ struct Sizes {
   Index kv_heads;  // over the whole batch
   Index rows;      // queries times the query heads that share a KV head
   Index keys, head_size, value_size;
-  Index pairs;      // 1 if the wide products take bf16 operands
+  Index products;   // a Products
   Index adjoining;  // the KV heads that lie side by side in each key's row, as in bshd; else 1
 };
 

@@ -26,29 +26,28 @@ class FlushDenormals {
 #endif
 };
 
-Plan plan_for(const Problem& p, const InstructionSet& instructions, const Limits& limits) {
+Plan plan_for(const Problem& p, Products products, const Limits& limits) {
   const auto adjoin = [&](const View& view, Index columns) {
     const Index bytes = columns * bytes_of(view.type);
     return view.head_stride == bytes && view.row_stride == p.kv_heads * bytes;
   };
-  const bool pairs =
-      instructions.has_pairs && p.precision == Precision::bf16 && !p.zeroes_weights();
   const Index adjoining =
       adjoin(p.key, p.head_size) && adjoin(p.value, p.value_size) ? p.kv_heads : 1;
   return make_plan({p.batch * p.kv_heads, p.queries * p.group, p.keys, p.head_size, p.value_size,
-                    pairs, adjoining},
+                    Index(products), adjoining},
                    limits);
 }
 
 // A problem's tasks, with the memory that they share.
 class Tasks {
  public:
-  Tasks(const Problem& p, const InstructionSet& instructions, const Limits& limits)
-      : instructions_(instructions),
-        work_{p, plan_for(p, instructions, limits)},
+  Tasks(const Problem& p, const Device& device, const Limits& limits)
+      : instructions_(*device.instructions),
+        products_(products_for(p, device.seconds)),
+        work_{p, products_, plan_for(p, products_, limits)},
         splits_done_(work_.plan.key_splits > 1 ? work_.plan.tasks / work_.plan.key_splits : 0) {
     if (splits_done_.empty()) return;
-    work_.partials = partials_.reserve(work_.plan.tasks * instructions.partial_bytes(work_));
+    work_.partials = partials_.reserve(work_.plan.tasks * instructions_.partial_bytes(work_));
     work_.splits_done = splits_done_.data();
   }
 
@@ -63,6 +62,7 @@ class Tasks {
 
  private:
   const InstructionSet& instructions_;
+  const Products products_;
   Work work_;
   Buffer partials_;
   std::vector<std::atomic<Index>> splits_done_;
@@ -97,7 +97,7 @@ double cost_of(const Problem& p) { return static_cast<double>(p.queries) * p.key
 
 void run(const Problem& p, const Device& device, const ParallelFor& parallel_for) {
   if (p.has_no_output()) return;
-  Tasks tasks(p, *device.instructions, device.limits);
+  Tasks tasks(p, device, device.limits);
   on_threads(tasks.workers(), parallel_for, [&] { tasks.draw(); });
 }
 
@@ -120,7 +120,7 @@ void run(const std::vector<Problem>& problems, const Device& device,
     Limits share = device.limits;  // twice its due, so that its tasks are small enough to even out
     const auto due = static_cast<Index>(std::ceil(2 * share.threads * cost_of(*p) / total));
     share.threads = std::clamp<Index>(due, 1, share.threads);
-    workers += all.emplace_back(*p, *device.instructions, share).workers();
+    workers += all.emplace_back(*p, device, share).workers();
   }
   std::atomic<std::size_t> next{0};
   on_threads(std::min(workers, device.limits.threads), parallel_for, [&] {

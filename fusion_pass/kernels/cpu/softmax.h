@@ -25,21 +25,18 @@ inline void soft_cap(float* scores, Index count, int vectors, float cap) {
   }
 }
 
-// A weight as the precision mode holds it.
-template <Precision Mode>
-INLINE Vec held(Vec e) {
-  // Rounds half up to 8 or 11 bits. A NaN stays as it is, since the carry could turn it into 0.
-  if (Mode == Precision::bf16) return Vec(e == e ? (Bits(e) + 0x8000u) & 0xffff0000u : Bits(e));
-  if (Mode == Precision::fp16) return Vec(e == e ? (Bits(e) + 0x1000u) & 0xffffe000u : Bits(e));
-  return e;
-}
+// What one tile's weights bring to each row.
+struct alignas(64) Weighed {
+  float rescale[kStripLanes];  // the factor for the output so far
+  float sum[kStripLanes];
+};
 
 // Turns scores into weights in place (with Pairs, two keys to a row), and updates `running`.
-// `rescale` gets the factor for the output so far. Returns the keys that it weighed: at either
-// end it leaves out those whose weights would all be 0. If that is every key, nothing has changed.
-template <int V, Precision Mode, bool Pairs>
+// Returns the keys that it weighed: at either end it leaves out those whose weights would all be 0.
+// If that is every key, nothing has changed.
+template <int V, bool Precise, bool Pairs>
 __attribute__((noinline)) Range weigh(float* scores, Index count, Running& running,
-                                      float* rescale) {
+                                      Weighed& result) {
   constexpr int kKeys = 4;
   const Range all{0, count};
   for (; count % kKeys; ++count) {
@@ -80,7 +77,7 @@ __attribute__((noinline)) Range weigh(float* scores, Index count, Running& runni
       Vec w[kKeys];
       UNROLL for (int k = 0; k < kKeys; ++k)
         w[k] = load(column + (j + k) * kStripLanes) - zero;
-      exp_each<Mode == Precision::fp32>(w);
+      exp_each<Precise>(w);
       // The sum is of the weights as they are held, so that they add up to 1 in the end.
       if constexpr (Pairs) {
         const Vec first = pair_lanes(w[0], w[1]), second = pair_lanes(w[2], w[3]);
@@ -89,32 +86,16 @@ __attribute__((noinline)) Range weigh(float* scores, Index count, Running& runni
         sum += add_pair(add_pair(Vec{}, first), second);
       } else {
         UNROLL for (int k = 0; k < kKeys; ++k)
-          store(column + (j + k) * kStripLanes, w[k] = held<Mode>(w[k]));
+          store(column + (j + k) * kStripLanes, w[k]);
         sum += (w[0] + w[1]) + (w[2] + w[3]);
       }
     }
     store(running.max + v * kLanes, after);
     store(running.sum + v * kLanes, load(running.sum + v * kLanes) * factor + sum);
-    store(rescale + v * kLanes, factor);
+    store(result.rescale + v * kLanes, factor);
+    store(result.sum + v * kLanes, sum);
   }
   return kept & all;
-}
-
-template <int V>
-INLINE Range weigh(Precision mode, bool pairs, float* scores, Index count, Running& running,
-                   float* rescale) {
-  if (kHasPairs && pairs)
-    return weigh<V, Precision::bf16, kHasPairs>(scores, count, running, rescale);
-  switch (mode) {
-    case Precision::fast:
-      return weigh<V, Precision::fast, false>(scores, count, running, rescale);
-    case Precision::bf16:
-      return weigh<V, Precision::bf16, false>(scores, count, running, rescale);
-    case Precision::fp16:
-      return weigh<V, Precision::fp16, false>(scores, count, running, rescale);
-    default:
-      return weigh<V, Precision::fp32, false>(scores, count, running, rescale);
-  }
 }
 
 }  // namespace

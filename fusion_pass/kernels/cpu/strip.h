@@ -13,22 +13,26 @@ struct Shape {
   const Problem& problem;
   bool narrow;         // a KV head has too few rows for the wide products
   bool by_head;        // a block's strips are KV heads that share their rows of K and V
-  bool pairs;          // both products take bf16 operands
+  Products products;
   Index depth, width;  // the head size and V's, in whole vectors
 
-  Shape(const Problem& p, bool is_narrow, bool is_by_head)
+  Shape(const Problem& p, bool is_narrow, bool is_by_head, Products wide)
       : problem(p),
         narrow(is_narrow),
         by_head(is_by_head),
-        pairs(kHasPairs && !is_narrow && p.precision == Precision::bf16 && !p.zeroes_weights()),
+        products(is_narrow ? Products::floats : wide),
         depth(round_up(p.head_size, kLanes)),
         width(round_up(p.value_size, kLanes)) {}
 
   // The few rows that are left over, such as a class token's, would waste most of a wide product.
   bool is_narrow(int strip_rows) const {
     const bool whole_vectors = depth == problem.head_size && width == problem.value_size;
-    return narrow || (strip_rows <= kLanes * 3 / 4 && !pairs && whole_vectors);
+    return narrow || (strip_rows <= kLanes * 3 / 4 && !pairs_keys() && whole_vectors);
   }
+  bool pairs_keys() const { return products != Products::floats; }
+  bool is_precise() const { return problem.precision == Precision::fp32; }
+  // Integers follow the floats, which a tile may still need.
+  Index query_floats() const { return rows() * (depth + is_integer(products) * depth / 2); }
   Index rows() const { return narrow ? kLanes : kStripLanes; }
   Index state_bytes() const { return sizeof(Running) + round_up(rows() * width * 4, 64); }
 };
@@ -42,12 +46,13 @@ struct ScoreBuffers {
 struct Strip {
   StripRows rows;
   Index length;  // the keys that its batch entry has
-  Range hull;    // the keys that probably matter; with bf16 pairs, it starts on an even key
+  Range hull;    // the keys that probably matter; if V is in pairs, it starts on an even key
   StripTerm* terms;
   StripIndexing* indexings;
   float* queries;
   Running* running;  // the output follows it in memory
   bool opened, finished;
+  bool takes_floats;  // known once it is opened
 
   // Row r of a KV head is query r / group of query head r % group, which keeps a band narrow.
   void start(const Shape& shape, Index batch, Index kv_head, Range range, bool with_sinks) {
@@ -80,7 +85,7 @@ struct Strip {
       hull = terms[t].trim(hull);
     }
     if (hull.empty()) hull = {0, 0};
-    if (shape.pairs) hull = {hull.begin / 2 * 2, smaller(round_up(hull.end, 2), length)};
+    if (shape.pairs_keys()) hull = {hull.begin / 2 * 2, smaller(round_up(hull.end, 2), length)};
   }
 
   // Put off until the first tile, so that the queries can be prefetched and stay in L1.
@@ -88,6 +93,11 @@ struct Strip {
     if (opened) return;
     opened = true;
     pack_queries(shape);
+    takes_floats = shape.products == Products::floats;
+    if (!is_integer(shape.products)) return;
+    const auto round = shape.products == Products::bytes ? round_queries<Products::bytes>
+                                                         : round_queries<Products::words>;
+    takes_floats = !round(queries, scales_, rows.lanes(), shape.problem.head_size, integers(shape), steps_);
   }
 
   // The first tile overwrites the output, and this stands in for it where there was none. The
@@ -115,13 +125,17 @@ struct Strip {
   }
 
   // Folds a range of keys into the running softmax and the output.
-  void attend(const Shape& shape, Range range, Rows keys, Rows values, const Effect* effects,
+  void attend(const Shape& shape, Range range, const Keys& keys, const Values& values, const Effect* effects,
               const ScoreBuffers& buffers, Prefetcher& prefetcher) {
     const Problem& p = shape.problem;
     const Index count = range.size();
-    open(shape);
     with_constant<kStripVectors>(rows.vectors, [&](auto vectors) {
-      multiply_keys<vectors>(shape, keys, count, values.address(0), buffers.scores, prefetcher);
+      if (narrow_) {
+        narrow_scores(keys.rows, count, {values.rows.address(0), shape.by_head}, rows.count,
+                      shape.depth, queries, buffers.scores);
+      } else {
+        multiply_keys<vectors>(keys, count, queries_for<vectors>(shape, keys), buffers.scores, prefetcher);
+      }
       if (p.softcap > 0) soft_cap(buffers.scores, count, vectors, p.softcap);
       const auto apply = [&](bool to_weights) {
         for (int t = 0; t < p.term_count; ++t)
@@ -129,37 +143,42 @@ struct Strip {
             terms[t].apply(effects[t], range, buffers.scores, buffers.staging, buffers.tile_floats);
       };
       apply(false);
-      float rescale[kStripLanes];
-      const Range kept =
-          weigh<vectors>(p.precision, shape.pairs, buffers.scores, count, *running, rescale);
+      const bool pairs = keys.form == Products::pairs;
+      const auto own = pairs                ? weigh<vectors, false, kHasPairs>
+                       : shape.is_precise() ? weigh<vectors, true, false>
+                                            : weigh<vectors, false, false>;
+      Weighed weighed;
+      const Range kept = own(buffers.scores, count, *running, weighed);
       if (kept.empty()) return;
       apply(true);
-      const Index first = shape.pairs ? kept.begin / 2 : kept.begin;
-      multiply_values<vectors>(shape, values.from(first), kept.size(), keys.address(count),
-                               buffers.scores + first * kStripLanes, rescale);
+      multiply_values<vectors>(shape, values.from(kept.begin), kept.size(), keys.rows.address(count),
+                               buffers.scores + (kept.begin >> pairs) * kStripLanes, weighed);
     });
   }
 
+  bool suits_direct(const Problem& p, const Values& values) const {
+    return !narrow_ && values.moderate && !(p.softcap > 0);
+  }
+
   // The same by the way of direct.h. Returns how many keys it has folded in, from the first.
-  Index attend_directly(const Shape& shape, Index count, Rows keys, Rows values,
+  Index attend_directly(const Shape& shape, Index count, const Keys& keys, const Values& values,
                         const ScoreBuffers& buffers, Prefetcher& prefetcher) {
     Index done = 0;
-    open(shape);
     with_constant<kStripVectors>(rows.vectors, [&](auto vectors) {
-      if (blank_ && !shape.problem.sinks) {  // the first keys stand in for a maximum
-        const Index first = smaller<Index>(count, 2);
-        multiply_keys<vectors>(shape, keys, first, 0, buffers.scores, prefetcher);
-        for (Index j = 0; j < first; ++j)
-          for (int i = 0; i < rows.lanes(); i += kLanes)
-            store(running->max + i,
-                  max(load(buffers.scores + j * kStripLanes + i), load(running->max + i)));
+      const Queries own = queries_for<vectors>(shape, keys);
+      if (blank_ && !shape.problem.sinks) {  // the first key stands in for a maximum
+        multiply_keys<vectors>(keys, 1, own, buffers.scores, prefetcher);
+        for (int i = 0; i < rows.lanes(); i += kLanes)
+          store(running->max + i, max(load(buffers.scores + i), load(running->max + i)));
       }
-      done = weigh_directly<vectors>(keys.floats(0), keys.float_stride(), count,
-                                     (shape.problem.head_size + 1) / 2, queries, scales_, *running,
-                                     buffers.scores, prefetcher);
-      float ones[kStripLanes];
-      for (float& one : ones) one = 1;
-      if (done) multiply_values<vectors>(shape, values, done, 0, buffers.scores, ones);
+      Weighed weighed;
+      with_products(keys.form, [&](auto products) {
+        constexpr bool kMayBePrecise = products == Products::floats;
+        const auto weigh = shape.is_precise() ? weigh_directly<vectors, products, kMayBePrecise>
+                                              : weigh_directly<vectors, products, false>;
+        done = weigh(keys, count, own, *running, buffers.scores, weighed, prefetcher);
+      });
+      if (done) multiply_values<vectors>(shape, values, done, 0, buffers.scores, weighed);
     });
     return done;
   }
@@ -170,7 +189,6 @@ struct Strip {
 
   // The same by the way of one_pass.h.
   void attend_in_one_pass(const Shape& shape, Index count, Rows keys, Rows values) {
-    open(shape);
     clear_if_blank(shape);
     with_constant<kNarrowRows>(rows.count, [&](auto size) {
       cpu::attend_in_one_pass<size>(keys, values, count, shape.by_head, shape.depth, queries,
@@ -243,6 +261,8 @@ struct Strip {
  private:
   float* output() const { return reinterpret_cast<float*>(running + 1); }
 
+  float* integers(const Shape& shape) const { return queries + kStripLanes * shape.depth; }
+
   Rows query_row(const Problem& p, int lane) const {
     return {rows.in(p.query, lane), 0, p.query.type, p.head_size};
   }
@@ -261,7 +281,7 @@ struct Strip {
     const char* sources[kStripLanes];
     for (int i = 0; i < rows.lanes(); ++i) sources[i] = rows.in(p.query, i);
     const Type type = p.query.type;
-    if (shape.pairs)
+    if (kHasPairs && shape.products == Products::pairs)
       return pack_transposed_pairs(sources, rows.lanes(), type, p.head_size, queries, kStripLanes);
     pack_transposed(sources, rows.lanes(), type, 0, p.head_size, queries, kStripLanes, scales_);
   }
@@ -274,40 +294,44 @@ struct Strip {
     return query_norm_;
   }
 
-  // The narrow products prefetch the start of `then`, the tile that follows theirs.
   template <int V>
-  void multiply_keys(const Shape& shape, Rows keys, Index count, std::uintptr_t then, float* scores,
-                     Prefetcher& prefetcher) const {
-    if (narrow_)
-      return narrow_scores(keys, count, {then, shape.by_head}, rows.count, shape.depth, queries,
-                           scores);
-    const float* k = keys.floats(0);
-    const Index stride = keys.float_stride(), size = shape.problem.head_size;
-    if (kHasPairs && shape.pairs)
-      return wide_scores<V, kHasPairs>(k, stride, count, (size + 1) / 2, queries, scales_, scores,
-                                       prefetcher);
-    wide_scores<V, false>(k, stride, count, size, queries, scales_, scores, prefetcher);
+  Queries queries_for(const Shape& shape, const Keys& keys) {
+    if (!is_integer(keys.form)) return {queries, scales_, nullptr, nullptr};
+    micro_kernel<1, V, Products::floats, false>(
+        keys.steps.mean, 0, 1, queries, keys.rows.columns, nullptr, [&](int, int v, Vec sum) {
+          store(with_mean_ + v * kLanes, sum / load(steps_.steps + v * kLanes));
+        });
+    return {integers(shape), steps_.steps, steps_.starts, with_mean_};
   }
 
   template <int V>
-  void multiply_values(const Shape& shape, Rows values, Index count, std::uintptr_t then,
-                       const float* weights, const float* rescale) {
-    if (blank_) rescale = nullptr;
+  static void multiply_keys(const Keys& keys, Index count, const Queries& own, float* scores,
+                            Prefetcher& prefetcher) {
+    with_products(keys.form, [&](auto products) {
+      wide_scores<V, products>(keys, count, own, scores, prefetcher);
+    });
+  }
+
+  // The narrow product prefetches the start of `then`, the tile that follows its own.
+  template <int V>
+  void multiply_values(const Shape& shape, const Values& values, Index count, std::uintptr_t then,
+                       float* weights, Weighed& weighed) {
+    const float* rescale = blank_ ? nullptr : weighed.rescale;
     blank_ = false;
     if (narrow_)
-      return narrow_output(values, count, {then, shape.by_head}, rows.count, shape.width, weights,
-                           rescale, output());
-    const float* v = values.floats(0);
-    const Index stride = values.float_stride(), size = shape.problem.value_size;
-    if (kHasPairs && shape.pairs)
-      return wide_output<V, kHasPairs>(v, stride, (count + 1) / 2, size, weights, rescale,
-                                       output());
-    wide_output<V, false>(v, stride, count, size, weights, rescale, output());
+      return narrow_output(values.rows, count, {then, shape.by_head}, rows.count, shape.width,
+                           weights, rescale, output());
+    if (is_integer(values.form)) round_weights<V>(weights, count, weighed.sum);
+    with_products(values.form, [&](auto products) {
+      wide_output<V, products>(values, count, weights, weighed.sum, rescale, output());
+    });
   }
 
   bool narrow_;  // queries and output are [row][feature]; otherwise [feature][row]
   bool blank_;   // nothing has been written to the output
   float scales_[kStripLanes];
+  QuerySteps steps_;
+  float with_mean_[kStripLanes];
   float query_norm_;  // the largest |scale| * ‖q‖, or -1 until it is needed
 };
 

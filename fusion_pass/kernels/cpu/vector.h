@@ -36,6 +36,18 @@ constexpr bool kHasPairs = true;
 constexpr bool kHasPairs = false;
 #endif
 
+// VNNI is written in assembly and chosen at run time, which saves two more builds.
+#if defined(__AVX512F__) || (defined(__AVX2__) && defined(ASSEMBLES_AVX_VNNI)) || \
+    defined(EMULATE_512)
+constexpr bool kHasBytes = true;
+#else
+constexpr bool kHasBytes = false;
+#endif
+
+constexpr int kMicroRows = 6;
+constexpr int kStripVectors = kRegisters / 8;  // with 6 rows, 3/4 of the registers accumulate
+constexpr int kStripLanes = kStripVectors * kLanes;
+
 constexpr float kInfinity = __builtin_inff();
 
 using Vec = float __attribute__((vector_size(4 * kLanes)));
@@ -82,8 +94,11 @@ INLINE Vec max(Vec a, Vec b) {
 #endif
 }
 
+INLINE Vec min(Vec a, Vec b) { return a < b ? a : b; }
+
 // Stops the compiler from finishing one chain of operations before it starts the next.
-INLINE Vec in_order(Vec x) {
+template <typename T>
+INLINE T in_order(T x) {
 #if defined(__AVX2__)
   asm volatile("" : "+v"(x));
 #endif
@@ -116,21 +131,76 @@ INLINE Vec dot_pairs(Vec sum, Vec a, Vec b) {
 
 INLINE Vec add_pair(Vec sum, Vec pair) { return dot_pairs(sum, pair, Vec(Bits{} + 0x3f803f80u)); }
 
+// Each lane of `a` and `b` holds two 16-bit integers; adds both products to `sum`.
+INLINE Ints dot_words(Ints sum, Ints a, Ints b) {
+#if defined(__AVX512F__)
+  sum += Ints(_mm512_madd_epi16(__m512i(a), __m512i(b)));
+#elif defined(__AVX2__)
+  sum += Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+#elif defined(__SSE2__) && !defined(EMULATE_512)
+  sum += Ints(_mm_madd_epi16(__m128i(a), __m128i(b)));
+#else
+  const auto low = [](Ints x) { return Ints(Bits(x) << 16) >> 16; };
+  sum = Ints(Bits(sum) + Bits(low(a) * low(b)) + Bits((a >> 16) * (b >> 16)));
+#endif
+  return in_order(sum);
+}
+
+#if defined(__AVX512F__)
+#define VNNI(name, sum, a, b) asm(name " %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b))
+#elif defined(__AVX2__) && defined(ASSEMBLES_AVX_VNNI)
+#define VNNI(name, sum, a, b) asm("%{vex%} " name " %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b))
+#endif
+
+// The same in one instruction.
+INLINE Ints dot_words_at_once(Ints sum, Ints a, Ints b) {
+#if defined(VNNI)
+  VNNI("vpdpwssd", sum, a, b);
+  return sum;
+#else
+  return dot_words(sum, a, b);
+#endif
+}
+
+// Each lane holds four bytes, unsigned in `a` and signed in `b`; adds all four products to `sum`.
+INLINE Ints dot_bytes(Ints sum, Ints a, Ints b) {
+#if defined(VNNI)
+  VNNI("vpdpbusd", sum, a, b);
+#else
+  for (int shift = 0; shift < 32; shift += 8)
+    sum += (a >> shift & 255) * (Ints(Bits(b) << (24 - shift)) >> 24);
+#endif
+  return sum;
+}
+
 INLINE Vec nearest_integer(Vec x) {
 #if defined(__AVX512F__)
   return _mm512_maskz_roundscale_ps(0xffff, x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+#elif defined(__AVX2__)
+  return _mm256_round_ps(x, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
 #else
   return abs(x) < 0x1p22f ? (x + 0x1.8p23f) - 0x1.8p23f : x;
 #endif
 }
 
-// x * 2^n for a whole n and an x near 1. It overflows to infinity, and underflows to 0.
-INLINE Vec times_power_of_two(Vec x, Vec n) {
+// x - n, for the nearest whole n. `power` gets what times_power_of_two takes for that n.
+INLINE Vec split_off_whole(Vec x, Vec& power) {
 #if defined(__AVX512F__)
-  return _mm512_maskz_scalef_ps(0xffff, x, n);
+  return x - (power = nearest_integer(x));
 #else
-  const Vec exponent = n > 128.f ? splat(255) : max(n + 127.f, Vec{});
-  return x * Vec(__builtin_convertvector(exponent, Ints) << 23);
+  constexpr float kRounder = 0x1.8p23f + 127;  // adding it leaves n + 127 in the low bits
+  x = min(splat(128), max(splat(-127), x));
+  power = x + kRounder;
+  return x - (power - kRounder);
+#endif
+}
+
+// x * 2^n for an x near 1. It overflows to infinity, and underflows to 0.
+INLINE Vec times_power_of_two(Vec x, Vec power) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_scalef_ps(0xffff, x, power);
+#else
+  return x * Vec(Bits(power) << 23);
 #endif
 }
 
@@ -159,6 +229,26 @@ INLINE SignedBytes narrow_i8(Vec x) {
   x = max(x, splat(-128));
   const Ints whole = __builtin_convertvector(nearest_integer(x < 127.f ? x : splat(127)), Ints);
   return __builtin_convertvector(whole, SignedBytes);
+}
+
+INLINE Shorts low_halves(Bits x) {
+#if defined(__AVX512F__)
+  return Shorts(_mm512_maskz_cvtepi32_epi16(0xffff, __m512i(x)));
+#else
+  return __builtin_convertvector(x, Shorts);
+#endif
+}
+
+INLINE Bytes low_bytes(Bits x) {
+#if defined(__AVX512F__)
+  return Bytes(_mm512_maskz_cvtepi32_epi8(0xffff, __m512i(x)));
+#elif defined(__AVX2__)
+  const __m256i picked = _mm256_shuffle_epi8(__m256i(x), _mm256_set1_epi32(0x0c080400));
+  const __m128i low = _mm256_castsi256_si128(picked), high = _mm256_extracti128_si256(picked, 1);
+  return Bytes(_mm_cvtsi128_si64(_mm_unpacklo_epi32(low, high)));
+#else
+  return __builtin_convertvector(x, Bytes);
+#endif
 }
 
 INLINE Vec widen_f16(Shorts halves) {
@@ -270,15 +360,19 @@ INLINE void transpose(Vec (&rows)[kLanes]) {
   if constexpr (2 * Run < kLanes) transpose<2 * Run>(rows);
 }
 
-// Lane i is the sum of rows[i]. Overwrites `rows`.
-template <int Run = 1>
-INLINE Vec sum_each(Vec (&rows)[kLanes]) {
+// Lane i is all the lanes of rows[i], joined. Overwrites `rows`.
+template <int Run = 1, typename Join>
+INLINE Vec join_each(Vec (&rows)[kLanes], Join join) {
   UNROLL for (int i = 0; i < kLanes; i += 2 * Run) {
     const Vec a = rows[i], b = rows[i + Run];
-    rows[i] = shuffle<Interleave<Run, 0>>(a, b) + shuffle<Interleave<Run, 1>>(a, b);
+    rows[i] = join(shuffle<Interleave<Run, 0>>(a, b), shuffle<Interleave<Run, 1>>(a, b));
   }
-  if constexpr (2 * Run < kLanes) return sum_each<2 * Run>(rows);
+  if constexpr (2 * Run < kLanes) return join_each<2 * Run>(rows, join);
   return rows[0];
+}
+
+INLINE Vec sum_each(Vec (&rows)[kLanes]) {
+  return join_each(rows, [](Vec a, Vec b) { return a + b; });
 }
 
 INLINE float largest_lane(Vec x) {

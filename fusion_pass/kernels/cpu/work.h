@@ -11,6 +11,7 @@ namespace fusion_pass::cpu {
 // One call. Workers draw tasks from `next_task` until none is left.
 struct Work {
   const Problem& problem;
+  Products products;
   Plan plan;
   std::atomic<Index> next_task{0};
   char* partials = nullptr;                   // with split keys: each task's running softmax
@@ -19,7 +20,7 @@ struct Work {
 
 struct InstructionSet {
   Index vector_lanes, strip_lanes;
-  bool has_pairs;                       // it multiplies bf16 numbers, two to a lane
+  bool has_pairs, has_bytes;  // it has those loops; bytes need VNNI too
   Index (*scratch_bytes)(const Work&);  // for one worker
   Index (*partial_bytes)(const Work&);  // for one task
   void (*work)(Work&, char* scratch);

@@ -85,7 +85,7 @@ INLINE void decode(const Task *task, int heads, __local float4 *memory) {
         const float p = weight_of(scores[h * ITEMS + share + n], tops[h]);
         sums[h] += p;
         UNROLL for (int c = 0; c < QUADS; c++)
-          output[h][c] = mad((float4)held(p), v[c], output[h][c]);
+          output[h][c] = mad((float4)p, v[c], output[h][c]);
       }
     }
   }

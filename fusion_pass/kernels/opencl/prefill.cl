@@ -88,7 +88,7 @@ INLINE void weigh(const Task *task, const Workspace *w, int first_key, float4 *s
     const float top = w->tops[row], factor = w->factors[row];
     const float4 p = (float4)(weight_of(s[r].x, top), weight_of(s[r].y, top),
                               weight_of(s[r].z, top), weight_of(s[r].w, top));
-    w->tiles[row * WEIGHT_PITCH + me.across] = (float4)(held(p.x), held(p.y), held(p.z), held(p.w));
+    w->tiles[row * WEIGHT_PITCH + me.across] = p;
     sums[r] = mad(sums[r], factor, sum4(p));
     UNROLL for (int c = 0; c < QUADS; c++) output[r * QUADS + c] *= factor;
   }

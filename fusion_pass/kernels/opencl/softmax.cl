@@ -52,12 +52,6 @@ INLINE float weight_of(float s, float top) {
   return FAST_EXPONENTIAL ? native_exp2(power) : exp2(power);
 }
 
-// A weight as the mode holds it. Sums take it unrounded, so that they keep a NaN.
-INLINE float held(float weight) {
-  const uint step = 1u << DROPPED_BITS;
-  return as_float((as_uint(weight) + step / 2) & ~(step - 1));
-}
-
 INLINE float4 normalised(float4 x, float total) {
   const bool blank = NAN_GUARD ? !(total > 0.0f) : total == 0.0f;
   return blank ? (float4)0.0f : x / total;

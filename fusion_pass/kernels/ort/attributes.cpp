@@ -160,7 +160,8 @@ Precision read_precision(const std::string& name) {
   if (name == "fast") return Precision::fast;
   if (name == "bf16") return Precision::bf16;
   if (name == "fp16") return Precision::fp16;
-  reject("softmax_precision must be fp32, fast, bf16 or fp16");
+  if (name == "int8") return Precision::int8;
+  reject("softmax_precision must be fp32, fast, bf16, fp16 or int8");
 }
 
 Input read_input(const std::string& name, int terms) {

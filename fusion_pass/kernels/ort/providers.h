@@ -9,8 +9,9 @@ namespace fusion_pass::ort {
 
 struct Cpu {
   static constexpr const char* kName = "CPUExecutionProvider";
-  cpu::Device device = cpu::query_device();
+  cpu::Device device;
 
+  explicit Cpu(Precision mode) : device(cpu::query_device(mode)) {}
   void run(const Api& api, Context* context, const Call& call) const;
 };
 
@@ -18,6 +19,7 @@ struct Cuda {
   static constexpr const char* kName = "CUDAExecutionProvider";
   cuda::Overrides overrides = cuda::read_overrides();
 
+  explicit Cuda(Precision) {}
   void run(const Api& api, Context* context, const Call& call) const;
 };
 

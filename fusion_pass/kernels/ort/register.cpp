@@ -12,7 +12,7 @@ template <typename Provider>
 struct Kernel {
   const Api& api;
   Attributes attributes;
-  Provider provider;
+  Provider provider{attributes.constants.problem.precision};
 };
 
 // No exception may cross the C ABI.
@@ -30,7 +30,7 @@ Status* guarded(const Api& api, Body body) {
 template <typename Provider>
 Status* create(const CustomOp*, const Api* api, const KernelInfo* info, void** kernel) {
   return guarded(*api,
-                 [&] { *kernel = new Kernel<Provider>{*api, read_attributes(*api, info), {}}; });
+                 [&] { *kernel = new Kernel<Provider>{*api, read_attributes(*api, info)}; });
 }
 
 template <typename Provider>

@@ -115,10 +115,10 @@ def test_fp32_keeps_float16_scores_from_overflowing(target):
 
 
 @each_target
-@pytest.mark.parametrize("mode", ["fast", "bf16", "fp16"])
+@pytest.mark.parametrize("mode", ["fast", "bf16", "fp16", "int8"])
 def test_the_report_says_that_a_mode_will_be_ignored(target, mode):
     notes = fusion_pass.fuse(plain_attention(), target, mode).report.notes
-    assert any("will ignore fast, fp16 and bf16" in note for note in notes)
+    assert any("will ignore fast, fp16, bf16 and int8" in note for note in notes)
     assert "ignore" not in str(fusion_pass.fuse(plain_attention(), target).report)
 
 

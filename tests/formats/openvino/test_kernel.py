@@ -124,15 +124,6 @@ def test_nan_in_a_visible_key_spreads_unless_the_source_guards_against_it(querie
     np.testing.assert_array_equal(guarded, np.nan_to_num(bare))
 
 
-def test_the_16_bit_modes_really_round():
-    base = attention(qkv_feed(queries=64, keys=64, size=32), scale=0.18)
-    errors = [
-        np.abs(assert_matches_reference(replace(base, precision=mode)) - reference.attend(base))
-        for mode in ("fp32", "fp16", "bf16")
-    ]
-    assert all(4 * a.mean() < b.mean() for a, b in itertools.pairwise(errors))
-
-
 @pytest.mark.parametrize("axis", range(4))
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.sampled(2)

@@ -150,6 +150,7 @@ def test_quantised_operands_are_fused_and_quantised_probabilities_are_not(target
     model = ov.Model([attention(*inputs, probabilities=quantised)], inputs)
     (site,) = fusion_pass.fuse(model, target).report.sites
     assert "quantised by FakeQuantize" in site.reason
+    assert fusion_pass.fuse(model, target, "int8").report.fused
 
 
 @targets

@@ -88,6 +88,6 @@ class Native:
         if "fp16" not in modes:
             return []
         return [
-            "on CPUs, fp16 rounds only the probabilities; the products stay in fp32",
+            "on CPUs, fp16 is the same as fast; the products stay in fp32",
             "on CUDA, fp16 needs Q, K and V to lie within ±65,504",
         ]

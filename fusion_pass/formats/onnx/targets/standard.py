@@ -55,7 +55,7 @@ class Standard(StockTarget):
 
     def keeps_halves(self, site: Site) -> bool:
         """The op holds QKᵀ in its tensors' type, whatever its softmax_precision."""
-        return site.attention.precision in ("bf16", "fp16")
+        return site.attention.precision in ("bf16", "fp16", "int8")
 
     def cannot_take(self, call: StockCall) -> str | None:
         if self._blocker:
@@ -107,7 +107,7 @@ class Standard(StockTarget):
             )
         if set(modes) - {"fp32"}:
             notes.append(
-                "every runtime will ignore fast, fp16 and bf16, as Attention has no such modes: "
+                "every runtime will ignore fast, fp16, bf16 and int8, as Attention has no such modes: "
                 "it computes in its tensors' type, and float16 scores may overflow"
             )
         if self._opset > 24:

@@ -19,7 +19,6 @@ ENTRY = "attention"
 SIZES = 3  # the input that holds the true sizes
 _FILES = ("tensors", "softmax", "skipping", "prefill", "decode", "attention")
 _ACTIONS = {Action.ADD: "ADDED", Action.REPLACE: "REPLACED", Action.FLOOR: "FLOORED"}
-_DROPPED_BITS = {"fp16": 13, "bf16": 16}  # of a float32's mantissa
 _FAR = 2**31 - 1
 
 
@@ -57,7 +56,6 @@ def _feature_macros(attention: Attention[int]) -> dict[str, object]:
         "SINKS": _element(attention.sinks, _float(-math.inf)),
         "NAN_GUARD": int(attention.nan_guard),
         "FAST_EXPONENTIAL": int(attention.precision != "fp32"),
-        "DROPPED_BITS": _DROPPED_BITS.get(attention.precision, 0),
     }
 
 
