@@ -13,7 +13,7 @@ namespace {
 // for, that leaves the output far from overflow.
 constexpr float kDirectWeight = 0x1p40f;
 
-// As wide_scores and weigh, but it leaves `running.max` alone. It stops where weights grow too
+// As wide_scores and weigh, but a row keeps its `running.max`, or takes the first score if it has none. It stops where weights grow too
 // large or NaN, and returns how many keys it has weighed: all, or an even number.
 template <int V, Products P, bool Precise>
 __attribute__((noinline)) Index weigh_directly(const Keys keys, Index count, const Queries queries,
@@ -21,24 +21,29 @@ __attribute__((noinline)) Index weigh_directly(const Keys keys, Index count, con
                                                Prefetcher& prefetcher) {
   constexpr int M = kRegisters < 32 ? kMicroRows : V > 2 ? 4 : kKeysAtOnce;
   if (P == Products::floats && count < M) return 0;
-  Vec factor[V], shift[V], total[V];
-  UNROLL for (int v = 0; v < V; ++v) {
-    const Vec origin = load(running.max + v * kLanes);
-    if (any(~(abs(origin) < (Precise ? 64.f : 1024.f)))) return 0;  // the shift would be too coarse
-    factor[v] = (P == Products::floats ? splat(1) : load(queries.scales + v * kLanes)) * kLog2e;
-    if (any(abs(factor[v]) == kInfinity)) return 0;
-    shift[v] = origin * -kLog2e;
-    total[v] = Vec{};
-  }
+  Vec factor[V] = {}, shift[V] = {}, total[V] = {};
   Index at = 0;
   for (; at < count; at += M) {
-    prefetcher.step();
     // Floats may end at the last key, so some of the keys before are scored again.
     const Index first = P == Products::floats ? smaller(at, count - M) : at;
     Vec w[V][M];
-    score_keys<M, V, P>(keys, first, queries, [&](int m, int v, Vec sum) {
-      w[v][m] = sum * (P == Products::floats ? splat(kLog2e) : factor[v]) + shift[v];
-    });
+    score_keys<M, V, P>(keys, first, queries, prefetcher,
+                        [&](int m, int v, Vec sum) { w[v][m] = sum; });
+    if (__builtin_expect(at == 0, 0)) {
+      UNROLL for (int v = 0; v < V; ++v) {
+        const Vec scale = P == Products::floats ? splat(1) : load(queries.scales + v * kLanes);
+        const Vec known = load(running.max + v * kLanes);
+        const Vec origin = known == -kInfinity ? w[v][0] * scale : known;
+        factor[v] = scale * kLog2e, shift[v] = origin * -kLog2e;
+        const Ints is_fine = abs(origin) < (Precise ? 64.f : 1024.f);  // or the shift is too coarse
+        if (any(~is_fine | (abs(factor[v]) == kInfinity))) return 0;
+        store(running.max + v * kLanes, origin);
+      }
+    }
+    UNROLL for (int i = 0; i < V * M; ++i) {
+      const Vec own = P == Products::floats ? splat(kLog2e) : factor[i / M];
+      w[i / M][i % M] = w[i / M][i % M] * own + shift[i / M];
+    }
     Vec sums[V], all = -Vec{};
     const auto weigh = [&](auto is_last) __attribute__((always_inline)) {
       UNROLL for (int v = 0; v < V; ++v) {

@@ -16,7 +16,8 @@ class Worker {
  public:
   Worker(const Work& work, Carver& scratch)
       : p_(work.problem), plan_(work.plan), shape_(p_, plan_.narrow, plan_.together > 1, work.products),
- tile_(p_, shape_.products, plan_.streams ? 0 : plan_.key_tile, scratch) {
+ tile_(p_, shape_.products, plan_.streams ? 0 : plan_.key_tile, scratch),
+ prefetcher_(larger(p_.head_size, plan_.key_tile + kKeysAtOnce), scratch) {
     const Index strips = plan_.strips_per_block, tile = plan_.key_tile;
     buffers_.tile_floats = round_up(tile + kKeysAtOnce, kLanes) * kStripLanes;
     buffers_.scores = scratch.take<float>(buffers_.tile_floats);
@@ -72,8 +73,12 @@ class Worker {
     // Only now are the rows' maxima known. A row with no visible key finds its weights out here.
     if (p_.term_count) {
       sweep([&](Strip& strip) { return unless_hidden(strip, {0, strip.hull.begin}); }, false);
-      sweep([&](Strip& strip) { return unless_hidden(strip, {strip.hull.end, strip.length}); },
-            false);
+      // V's pairs are counted from a sweep's first key, so each parity has its own.
+      for (const Index odd : {0, 1})
+        sweep([&](Strip& strip) {
+          const bool is_ours = (shape_.pairs_keys() & strip.hull.end) == odd;
+          return unless_hidden(strip, {is_ours ? strip.hull.end : strip.length, strip.length});
+        }, false);
     }
     for (Index s = 0; s < strip_count_; ++s) strips_[s].finish(shape_);
   }
@@ -149,14 +154,8 @@ class Worker {
     };
     for (Index step = 0; step < count; ++step) {
       const bool last = step + 1 == count;
-      prefetcher_.tile.clear();
       // The next task's first tile is not known yet, but is usually the same keys as this task's.
-      if (!shape_.narrow && !(last && next_.rows.empty())) {
-        const Range ahead = tile_at(last ? 0 : step + 1);
-        prefetcher_.tile.add(key_rows(last ? next_ : task_, ahead.begin), ahead.size());
-        prefetcher_.tile.add(value_rows(last ? next_ : task_, ahead.begin), ahead.size());
-        prefetcher_.tile.spread(strip_count_ * size / kMicroRows);
-      }
+      ahead_ = {last ? &next_ : &task_, tile_at(last ? 0 : step + 1)};
       if (!shape_.by_head) {
         visit(task_, {0, strip_count_}, tile_at(step), may_finish);
         continue;
@@ -167,20 +166,27 @@ class Worker {
     }
   }
 
-  void prefetch_for_strip(Index s, Range part, bool ends) {
-    RowQueue& queue = prefetcher_.strip;
-    queue.clear();
-    if (p_.group > 1 || shape_.by_head) return;  // the rows would not be evenly spaced
+  // Its output, the next strip's queries, and its share of the next tile. Rows that lie far apart
+  // crowd into few of the cache's sets, so nothing is fetched long before use.
+  void prefetch_for_strip(Index s, bool ends) {
+    if (shape_.narrow) return;
+    prefetcher_.clear();
+    if (const auto [task, keys] = ahead_; !task->rows.empty()) {
+      const Index shares = larger<Index>(1, task_.rows.size() / kStripLanes);
+      const Range share = keys & Range{keys.begin + keys.size() * s / shares, keys.begin + keys.size() * (s + 1) / shares};
+      prefetcher_.add(value_rows(*task, 0), share);
+      prefetcher_.add(key_rows(*task, 0), share);
+    }
+    if (p_.group > 1) return;  // the rows would not be evenly spaced
     const auto add = [&](const View& view, Index columns, const Task& task, Index strip) {
       const Index first = task.rows.begin + strip * kStripLanes;
       if (first < task.rows.end)
-        queue.add({view.row(task.batch, task.kv_head, first), view.row_stride, view.type, columns},
-                  smaller<Index>(kStripLanes, task.rows.end - first), &view == &p_.output);
+        prefetcher_.add({view.row(task.batch, task.kv_head, 0), view.row_stride, view.type, columns},
+                        task.rows & Range{first, first + kStripLanes});
     };
-    if (ends) add(p_.output, p_.value_size, task_, s);
     if (s + 1 < strip_count_ && !strips_[s + 1].opened) add(p_.query, p_.head_size, task_, s + 1);
-    if (s + 1 == strip_count_ && ends) add(p_.query, p_.head_size, next_, 0);
-    queue.spread(part.size() / kMicroRows);
+    if (s + 1 == (task_.rows.size() + kStripLanes - kLanes) / kStripLanes && ends) add(p_.query, p_.head_size, next_, 0);
+    if (ends) add(p_.output, p_.value_size, task_, s);
   }
 
   void finish_if_complete(Strip& strip) {
@@ -224,7 +230,7 @@ class Worker {
       Strip& strip = strips_[s];
       const bool ends = share.begin == parts_[s].begin;
       strip.open(shape_);
-      prefetch_for_strip(s, part, ends);
+      prefetch_for_strip(s, ends);
       const Keys& keys = tile_.keys(strip.takes_floats);
       const Values& values = tile_.values(strip.takes_floats);
       const auto k = [&] { return keys.from(part.begin - tile.begin); };
@@ -256,10 +262,14 @@ class Worker {
   const Plan plan_;
   const Shape shape_;
   Tile tile_;
+  Prefetcher prefetcher_;
   Task task_{}, next_{};  // the next has no rows if it is not known
   Index strip_count_ = 0;
   Effect effects_[kMaxTerms];
-  Prefetcher prefetcher_;
+  struct {
+    const Task* task;
+    Range keys;
+  } ahead_{};  // the next tile
 
   ScoreBuffers buffers_;
   float* queries_;

@@ -177,10 +177,11 @@ inline bool pack_row_pairs(Rows from, Index count, float* to, Index to_stride) {
 // Whether every number in some rows of floats is below 2^65 in size.
 inline bool are_moderate(Rows rows, Index count) {
   Bits large{};
+  if (rows.stride == rows.columns * 4) rows.columns *= count, count = 1;
   const Index whole = rows.whole_floats(kLanes);
-  const auto see = [&](Vec x) { large |= Bits(x) & Bits(x) << 1; };
+  const auto see = [&](Vec x) { large |= Bits(x) & (Bits(x) + Bits(x)); };
   for (Index r = 0; r < count; ++r) {
-    for (Index c = 0; c < whole; c += kLanes) see(load(rows.floats(r) + c));
+    _Pragma("GCC unroll 4") for (Index c = 0; c < whole; c += kLanes) see(load(rows.floats(r) + c));
     if (whole < rows.columns) see(load_from(rows[r], Type::f32, whole, rows.columns));
   }
   return !any((large & 0x40000000u) != 0);

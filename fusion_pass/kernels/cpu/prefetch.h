@@ -1,71 +1,59 @@
 // Pulls the next tile's rows into the cache a little at a time, while this tile is computed.
 #pragma once
 
+#include "cpu/carver.h"
 #include "cpu/pack.h"
+#include "cpu/range.h"
 
 namespace fusion_pass::cpu {
 namespace {
 
-// For the wide products, which have much more to compute than to fetch.
-class RowQueue {
+using Line = std::uintptr_t;
+
+INLINE void prefetch(Line line) { __builtin_prefetch(reinterpret_cast<const char*>(line), 0, 2); }
+
+// A stack of cache lines. The wide products ask for one in each round of their innermost loop,
+// since several at once would stall it.
+class Prefetcher {
  public:
-  void clear() { queued_ = current_ = 0; }
-
-  void add(Rows rows, Index count, bool to_write = false) {
-    if (count > 0 && queued_ < kCapacity)
-      queue_[queued_++] = {rows.data, rows.stride, rows.columns * bytes_of(rows.type), count,
-                           to_write};
+  // No loop has more than `rounds`.
+  Prefetcher(Index rounds, Carver& scratch) : rounds_(rounds) {
+    lines_ = scratch.take<Line>(rounds + kCapacity);
   }
 
-  // Spreads the queued rows over this many calls of step().
-  void spread(Index steps) {
-    Index rows = 0;
-    for (int i = current_; i < queued_; ++i) rows += queue_[i].count;
-    rows_per_step_ = rows / larger<Index>(steps, 1) + 1;
+  void clear() {
+    if (!top_)
+      for (Index i = 0; i < rounds_; ++i) lines_[i] = reinterpret_cast<Line>(lines_);
+    top_ = rounds_;
   }
 
-  INLINE void step() {
-    if (current_ == queued_) return;
-    Span& span = queue_[current_];
-    const Index rows = smaller(rows_per_step_, span.count);
-    for (Index r = 0; r < rows; ++r) {
-      const auto first = reinterpret_cast<std::uintptr_t>(span.next + r * span.stride);
-      for (auto line = first / 64 * 64; line < first + span.bytes; line += 64) {
-        if (span.to_write) {
-          __builtin_prefetch(reinterpret_cast<const char*>(line), 1);
-        } else {
-          __builtin_prefetch(reinterpret_cast<const char*>(line), 0, 2);
-        }
-      }
+  // The rows may lie past a tensor's end. Those that were added last are fetched first.
+  void add(Rows rows, Range range) {
+    Index bytes = rows.columns * bytes_of(rows.type);
+    if (rows.stride == bytes && !range.empty())
+      bytes *= range.size(), range.end = range.begin + 1;
+    Line* top = lines_ + top_;
+    const Line* const end = lines_ + rounds_ + kCapacity;
+    for (Index r = range.begin; r < range.end; ++r) {
+      const Line first = rows.address(r) / 64 * 64;
+      const Index count = smaller<Index>(ceil_div(rows.address(r) - first + bytes, 64), end - top);
+      for (Index i = 0; i < count; ++i) *top++ = first + 64 * i;
     }
-    if ((span.count -= rows) == 0) {
-      ++current_;
-    } else {
-      span.next += rows * span.stride;
-    }
+    top_ = top - lines_;
+  }
+
+  // Once none is left, they are one that is in the cache.
+  INLINE const Line* take(Index count) {
+    const Index first = top_ - count;
+    top_ = larger(first, rounds_);
+    return lines_ + first;
   }
 
  private:
-  static constexpr int kCapacity = 2;
-  struct Span {
-    const char* next;
-    Index stride, bytes, count;
-    bool to_write;  // takes the line from the core that last had it
-  } queue_[kCapacity];
-  int queued_ = 0, current_ = 0;
-  Index rows_per_step_ = 1;
-};
-
-// Rows that lie far apart crowd into few of the cache's sets, so nothing is fetched long before
-// use.
-struct Prefetcher {
-  RowQueue tile;   // the next tile of K and V
-  RowQueue strip;  // this strip's output, and the next strip's queries
-
-  INLINE void step() {
-    tile.step();
-    strip.step();
-  }
+  static constexpr Index kCapacity = 4096;
+  const Index rounds_;
+  Line* lines_;
+  Index top_ = 0;
 };
 
 }  // namespace

@@ -47,7 +47,7 @@ INLINE T multiply_add(T sum, T element, T row) {
 // as floats. `depth` is at least 1. Sums of bytes begin at `starts`.
 template <int M, int V, Products P, bool OfValues, typename Finish>
 INLINE void micro_kernel(const float* a, Index a_row, Index a_step, const float* b, Index depth,
-                         const std::int32_t* starts, Finish finish) {
+                         const std::int32_t* starts, Prefetcher& prefetcher, Finish finish) {
   using T = std::conditional_t<is_integer(P), Ints, Vec>;  // casts in the loop would spill
   T sums[M][V];
   const auto step = [&](Index k, auto first) __attribute__((always_inline)) {
@@ -67,13 +67,16 @@ INLINE void micro_kernel(const float* a, Index a_row, Index a_step, const float*
       }
     }
   };
-  // The first step writes the sums, which is 5% faster than clearing them. Longer unrolling spills.
+  // The first step writes the sums, which is 5% faster than clearing them. Longer rounds spill.
+  constexpr Index kRound = is_integer(P) ? 1 : 2;
   step(0, std::true_type{});
-  if constexpr (is_integer(P)) {
-    _Pragma("GCC unroll 1") for (Index k = 1; k < depth; ++k) step(k, std::false_type{});
-  } else {
-  _Pragma("GCC unroll 2") for (Index k = 1; k < depth; ++k) step(k, std::false_type{});
+  const Line* lines = prefetcher.take((depth - 1) / kRound);
+  Index k = 1;
+  _Pragma("GCC unroll 1") for (; k + kRound <= depth; k += kRound) {
+    prefetch(*lines++);
+    UNROLL for (Index i = 0; i < kRound; ++i) step(k + i, std::false_type{});
   }
+  if (kRound > 1 && k < depth) step(k, std::false_type{});
   UNROLL for (int m = 0; m < M; ++m) {
     UNROLL for (int v = 0; v < V; ++v)
       finish(m, v, __builtin_convertvector(sums[m][v], Vec));
@@ -105,11 +108,11 @@ struct Queries {
 
 // Hands finish(key, v, x) the scores of M keys from `first`, before the scale.
 template <int M, int V, Products P, typename Finish>
-INLINE void score_keys(const Keys& keys, Index first, const Queries& queries, Finish finish) {
+INLINE void score_keys(const Keys& keys, Index first, const Queries& queries, Prefetcher& prefetcher, Finish finish) {
   const Rows& rows = keys.rows;
   micro_kernel<M, V, P, false>(
       rows.floats(first), rows.float_stride(), 1, queries.data,
-      ceil_div(rows.columns, features_per_lane(P)), queries.starts,
+      ceil_div(rows.columns, features_per_lane(P)), queries.starts, prefetcher,
       [&](int m, int v, Vec sum) __attribute__((always_inline)) {
         if constexpr (is_integer(P))
           sum = sum * keys.steps.steps[first + m] +
@@ -123,8 +126,7 @@ template <int V, Products P>
 __attribute__((noinline)) void wide_scores(const Keys keys, Index count, const Queries queries,
                                            float* scores, Prefetcher& prefetcher) {
   const auto some = [&](Index at, auto rows) __attribute__((always_inline)) {
-    prefetcher.step();
-    score_keys<rows, V, P>(keys, at, queries, [&](int m, int v, Vec sum) {
+    score_keys<rows, V, P>(keys, at, queries, prefetcher, [&](int m, int v, Vec sum) {
       if (P != Products::floats) sum *= load(queries.scales + v * kLanes);
       store(scores + (at + m) * kStripLanes + v * kLanes, sum);
     });
@@ -142,11 +144,11 @@ __attribute__((noinline)) void wide_scores(const Keys keys, Index count, const Q
 template <int V, Products P>
 __attribute__((noinline)) void wide_output(const Values values, Index count, const float* weights,
                                            const float* steps, const float* rescale,
-                                           float* output) {
+                                           float* output, Prefetcher& prefetcher) {
   const Index depth = P == Products::floats ? count : (count + 1) / 2;
   for_micro_rows(values.rows.columns, [&](Index at, auto rows) {
     micro_kernel<rows, V, P, true>(
-        values.rows.floats(0) + at, 1, values.rows.float_stride(), weights, depth, nullptr,
+        values.rows.floats(0) + at, 1, values.rows.float_stride(), weights, depth, nullptr, prefetcher,
         [&](int m, int v, Vec sum) __attribute__((always_inline)) {
           float* to = output + (at + m) * kStripLanes + v * kLanes;
           if (is_integer(P)) sum *= values.steps[at + m] * load(steps + v * kLanes);

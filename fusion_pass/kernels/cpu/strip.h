@@ -85,7 +85,7 @@ struct Strip {
       hull = terms[t].trim(hull);
     }
     if (hull.empty()) hull = {0, 0};
-    if (shape.pairs_keys()) hull = {hull.begin / 2 * 2, smaller(round_up(hull.end, 2), length)};
+    if (shape.pairs_keys()) hull.begin -= hull.begin % 2;
   }
 
   // Put off until the first tile, so that the queries can be prefetched and stay in L1.
@@ -134,7 +134,7 @@ struct Strip {
         narrow_scores(keys.rows, count, {values.rows.address(0), shape.by_head}, rows.count,
                       shape.depth, queries, buffers.scores);
       } else {
-        multiply_keys<vectors>(keys, count, queries_for<vectors>(shape, keys), buffers.scores, prefetcher);
+        multiply_keys<vectors>(keys, count, queries_for<vectors>(shape, keys, prefetcher), buffers.scores, prefetcher);
       }
       if (p.softcap > 0) soft_cap(buffers.scores, count, vectors, p.softcap);
       const auto apply = [&](bool to_weights) {
@@ -152,7 +152,7 @@ struct Strip {
       if (kept.empty()) return;
       apply(true);
       multiply_values<vectors>(shape, values.from(kept.begin), kept.size(), keys.rows.address(count),
-                               buffers.scores + (kept.begin >> pairs) * kStripLanes, weighed);
+                               buffers.scores + (kept.begin >> pairs) * kStripLanes, weighed, prefetcher);
     });
   }
 
@@ -165,12 +165,7 @@ struct Strip {
                         const ScoreBuffers& buffers, Prefetcher& prefetcher) {
     Index done = 0;
     with_constant<kStripVectors>(rows.vectors, [&](auto vectors) {
-      const Queries own = queries_for<vectors>(shape, keys);
-      if (blank_ && !shape.problem.sinks) {  // the first key stands in for a maximum
-        multiply_keys<vectors>(keys, 1, own, buffers.scores, prefetcher);
-        for (int i = 0; i < rows.lanes(); i += kLanes)
-          store(running->max + i, max(load(buffers.scores + i), load(running->max + i)));
-      }
+      const Queries own = queries_for<vectors>(shape, keys, prefetcher);
       Weighed weighed;
       with_products(keys.form, [&](auto products) {
         constexpr bool kMayBePrecise = products == Products::floats;
@@ -178,7 +173,7 @@ struct Strip {
                                               : weigh_directly<vectors, products, false>;
         done = weigh(keys, count, own, *running, buffers.scores, weighed, prefetcher);
       });
-      if (done) multiply_values<vectors>(shape, values, done, 0, buffers.scores, weighed);
+      if (done) multiply_values<vectors>(shape, values, done, 0, buffers.scores, weighed, prefetcher);
     });
     return done;
   }
@@ -295,10 +290,10 @@ struct Strip {
   }
 
   template <int V>
-  Queries queries_for(const Shape& shape, const Keys& keys) {
+  Queries queries_for(const Shape& shape, const Keys& keys, Prefetcher& prefetcher) {
     if (!is_integer(keys.form)) return {queries, scales_, nullptr, nullptr};
     micro_kernel<1, V, Products::floats, false>(
-        keys.steps.mean, 0, 1, queries, keys.rows.columns, nullptr, [&](int, int v, Vec sum) {
+        keys.steps.mean, 0, 1, queries, keys.rows.columns, nullptr, prefetcher, [&](int, int v, Vec sum) {
           store(with_mean_ + v * kLanes, sum / load(steps_.steps + v * kLanes));
         });
     return {integers(shape), steps_.steps, steps_.starts, with_mean_};
@@ -315,7 +310,7 @@ struct Strip {
   // The narrow product prefetches the start of `then`, the tile that follows its own.
   template <int V>
   void multiply_values(const Shape& shape, const Values& values, Index count, std::uintptr_t then,
-                       float* weights, Weighed& weighed) {
+                       float* weights, Weighed& weighed, Prefetcher& prefetcher) {
     const float* rescale = blank_ ? nullptr : weighed.rescale;
     blank_ = false;
     if (narrow_)
@@ -323,7 +318,7 @@ struct Strip {
                            weights, rescale, output());
     if (is_integer(values.form)) round_weights<V>(weights, count, weighed.sum);
     with_products(values.form, [&](auto products) {
-      wide_output<V, products>(values, count, weights, weighed.sum, rescale, output());
+      wide_output<V, products>(values, count, weights, weighed.sum, rescale, output(), prefetcher);
     });
   }
 
