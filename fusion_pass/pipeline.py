@@ -207,7 +207,9 @@ def _rewrite(analysis: Analysis, options: Options, progress: Progress) -> tuple[
             evidence.source, view, pairs, given, evidence.faster_modes, options.tolerance, progress
         )
         try:
-            chosen = verifier.verify(evidence.fused, report, evidence.rounded, requantises=evidence.requantises)
+            chosen = verifier.verify(
+                evidence.fused, report, evidence.rounded, requantises=evidence.requantises
+            )
         except MismatchError as error:
             if evidence.checks_sizes:
                 raise PackingFailure(

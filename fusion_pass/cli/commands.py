@@ -137,7 +137,9 @@ def inspect(
     """
     with short_errors():
         _protect(report, model)
-        options = pipeline.Options(target, softmax_precision, unspecified_padding=unspecified_padding)
+        options = pipeline.Options(
+            target, softmax_precision, unspecified_padding=unspecified_padding
+        )
         with progress_bar() as progress:
             if folder_of(model):
                 found = folders.inspect(model, options, progress)

@@ -179,7 +179,13 @@ def _accesses(
     is_plain_product = second.factor == 1 and not last.optional(2) and last.output.dtype == dtype
     is_scaled = scores.row_factor is not ONE or scores.division
     output, replacement = way_to_write(
-        graph, core.softmax, last.output, output_axes, sizes, dtype, follow=is_plain_product and not is_scaled
+        graph,
+        core.softmax,
+        last.output,
+        output_axes,
+        sizes,
+        dtype,
+        follow=is_plain_product and not is_scaled,
     )
     if is_scaled:
         scaled = output.operand.tensor

@@ -105,7 +105,13 @@ def _product_of_half(weights: Value, values: Recipe) -> Recipe:
     if others or axis >= len(own) - 2 or maps.shape[axis] != 2 * (half := static(own[axis])):
         raise Unknown
     if node.op == "Split":
-        start, step = sum(static(node.graph.shape(x)[axis]) for x in node.outputs[: node.outputs.index(weights)]), 1
+        start, step = (
+            sum(
+                static(node.graph.shape(x)[axis])
+                for x in node.outputs[: node.outputs.index(weights)]
+            ),
+            1,
+        )
     elif (cut := cuts(node)).keys() == {axis} and (first := cut[axis].start) is not None:
         start, step = static(first), cut[axis].step
     else:
@@ -115,7 +121,9 @@ def _product_of_half(weights: Value, values: Recipe) -> Recipe:
     pair, at = ((2, half), axis) if step == 1 else ((half, 2), axis + 1)
     before, after = values.shape[:axis], values.shape[axis + 1 :]
     shared = recipe.reshape(values, (*values.shape[:at], 1, *values.shape[at:]))
-    shared = recipe.reshape(recipe.expand(shared, before + pair + after), (*before, 2 * half, *after))
+    shared = recipe.reshape(
+        recipe.expand(shared, before + pair + after), (*before, 2 * half, *after)
+    )
     shape = _result(node.graph, maps.shape, shared.shape)
     both = recipe.make("MatMul", [maps, shared], maps.dtype, shape)
     both = recipe.reshape(both, shape[:axis] + pair + shape[axis + 1 :])

@@ -131,7 +131,9 @@ def _whole(product: Node, side: int) -> Recipe:
         return x
     if any(size != 1 for size in graph.shape(zero)):
         raise Unknown
-    return recipe.make("Sub", [x, recipe.cast(recipe.existing(graph, zero), FLOAT32)], FLOAT32, x.shape)
+    return recipe.make(
+        "Sub", [x, recipe.cast(recipe.existing(graph, zero), FLOAT32)], FLOAT32, x.shape
+    )
 
 
 def _in_floats(cast: Node, first: Recipe) -> Recipe:

@@ -21,7 +21,6 @@ from fusion_pass.verify.sites import ROUNDING, Measurement, SiteCheck
 from fusion_pass.verify.subject import Subject
 from fusion_pass.verify.whole import Baseline, Uncheckable
 
-
 _LONG = (AUTO, "bf16", "int8")
 
 
@@ -35,7 +34,9 @@ class Verifier:
     tolerance: float
     progress: Progress
 
-    def verify(self, fused: Subject, report: Report, rounded: Subject | None, *, requantises: bool) -> dict[str, str]:
+    def verify(
+        self, fused: Subject, report: Report, rounded: Subject | None, *, requantises: bool
+    ) -> dict[str, str]:
         """Returns the mode that each op with `auto` is to get. Raises MismatchError.
 
         With `requantises`, the fused model may differ by as much as a step of 8 bits explains.
@@ -176,11 +177,15 @@ def _notes_on_auto(
     if any(modes[op] != "fp32" for op in timed):
         before = sum(own["fp32"].seconds for own in timed.values())
         after = sum(own[modes[op]].seconds for op, own in timed.items())
-        return [f"auto's choice makes attention {before / after:.2f}× as fast as in fp32, as measured here"]
+        return [
+            f"auto's choice makes attention {before / after:.2f}× as fast as in fp32, as measured here"
+        ]
     gains = (own["fp32"].seconds / x.seconds for own in timed.values() for x in own.values())
     if (best := max(gains)) <= auto.CLEARLY_FASTER:
         return ["auto keeps fp32, as no mode is clearly faster on this machine and these inputs"]
-    return [f"auto keeps fp32; with a larger tolerance, attention could be up to {best:.2f}× as fast"]
+    return [
+        f"auto keeps fp32; with a larger tolerance, attention could be up to {best:.2f}× as fast"
+    ]
 
 
 def _first_mode(entry: SiteReport) -> str:

@@ -100,7 +100,8 @@ def test_a_huge_query_does_not_coarsen_the_others(isa):
     for loop in integer_loops(isa):
         with forced(isa, loop=loop):
             usual, beside = (
-                run_poisoned(case, (1, 2, 130, 64)) for case in (plain(), plain(q=scaled((7,), 1e4)))
+                run_poisoned(case, (1, 2, 130, 64))
+                for case in (plain(), plain(q=scaled((7,), 1e4)))
             )
         np.testing.assert_allclose(beside[:, :, 8:], usual[:, :, 8:], atol=2e-3)
 

@@ -39,7 +39,11 @@ def time_row(row: Row, modes: Sequence[str], threads: int, rounds: int) -> RowRe
     data, peak = Data(row), Peak(threads)
     field = Field(data, threads)
     entrants = [field.ours(mode) for mode in modes] + list(field.peers())
-    if "bf16" in modes and "pairs" in loop_timings() and any(e.name == "OpenVINO" for e in entrants):
+    if (
+        "bf16" in modes
+        and "pairs" in loop_timings()
+        and any(e.name == "OpenVINO" for e in entrants)
+    ):
         entrants += field.openvino("bf16")
     checked = [
         (entrant, error) for entrant in entrants if (error := _check(entrant, data)) is not None

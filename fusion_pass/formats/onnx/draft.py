@@ -144,7 +144,9 @@ class OnnxDraft:
         modes = faster_modes() if library else []
         packed = self._packed
         rounded = replace(subjects[0], proto=loaded) if self._is_unrounded and not blanks else None
-        return Evidence(*subjects, excerpts, modes, notes, packed.requantises, packed.has_checks, rounded)
+        return Evidence(
+            *subjects, excerpts, modes, notes, packed.requantises, packed.has_checks, rounded
+        )
 
     def _lower(
         self, editor: Editor, sites: Sequence[Site]

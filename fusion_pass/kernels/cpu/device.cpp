@@ -118,7 +118,8 @@ Device query_device(Precision mode) {
   // In a virtual machine each cache query traps, so a model's nodes share one answer.
   static const Index l1 = cache_bytes(1, 32 << 10), l2 = cache_bytes(2, 512 << 10);
   const InstructionSet* instructions = choose_instructions();
-  const Limits limits{thread_count(), l1, l2, instructions->vector_lanes, instructions->strip_lanes};
+  const Limits limits{thread_count(), l1, l2, instructions->vector_lanes,
+                      instructions->strip_lanes};
   if (const std::string forced = variable("FUSION_PASS_PRODUCTS"); !forced.empty())
     return {instructions, limits, favouring(forced, *instructions, has_vnni(instructions))};
   if (mode != Precision::bf16 && mode != Precision::int8) return {instructions, limits, {}};

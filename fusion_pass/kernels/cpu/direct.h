@@ -13,8 +13,9 @@ namespace {
 // for, that leaves the output far from overflow.
 constexpr float kDirectWeight = 0x1p40f;
 
-// As wide_scores and weigh, but a row keeps its `running.max`, or takes the first score if it has none. It stops where weights grow too
-// large or NaN, and returns how many keys it has weighed: all, or an even number.
+// As wide_scores and weigh, but a row keeps its `running.max`, or takes the first score if it has
+// none. It stops where weights grow too large or NaN, and returns how many keys it has weighed:
+// all, or an even number.
 template <int V, Products P, bool Precise>
 __attribute__((noinline)) Index weigh_directly(const Keys keys, Index count, const Queries queries,
                                                Running& running, float* weights, Weighed& result,
@@ -50,7 +51,9 @@ __attribute__((noinline)) Index weigh_directly(const Keys keys, Index count, con
         exp2_each<Precise>(w[v]);
         sums[v] = total[v];
         UNROLL for (int m = 0; m < M; m += 2) {
-          const auto own = [&](int i) { return !is_last || (at <= first + i && first + i < count); };
+          const auto own = [&](int i) {
+            return !is_last || (at <= first + i && first + i < count);
+          };
           const Vec a = own(m) ? w[v][m] : Vec{}, b = own(m + 1) ? w[v][m + 1] : Vec{};
           if constexpr (P == Products::pairs) {
             const Vec pair = pair_lanes(a, b);

@@ -44,10 +44,11 @@ struct QuerySteps {
   std::int32_t starts[kStripLanes];  // of each sum, which cancel the 128 in the keys' bytes
 };
 
-// From [feature][row] floats times their scales, with zeros up to a multiple of 4 features. Returns false if they
-// must stay floats.
+// From [feature][row] floats times their scales, with zeros up to a multiple of 4 features. Returns
+// false if they must stay floats.
 template <Products P>
-bool round_queries(const float* from, const float* scales, int lanes, Index features, float* to, QuerySteps& result) {
+bool round_queries(const float* from, const float* scales, int lanes, Index features, float* to,
+                   QuerySteps& result) {
   constexpr int kTogether = features_per_lane(P);
   const float level = largest_level(P, features);
   for (int r = 0; r < lanes; r += kLanes) {
@@ -96,7 +97,8 @@ bool round_keys(Rows from, Index count, float* to, Index to_stride, KeySteps res
   }
   bool whole = true;
   for (Index j = 0; j < count && whole; ++j)
-    for (Index c = 0; c < from.columns; c += kLanes) whole &= !any(~is_whole(load(from.floats(j) + c)));
+    for (Index c = 0; c < from.columns; c += kLanes)
+      whole &= !any(~is_whole(load(from.floats(j) + c)));
   for (Index first = 0; first < count; first += kLanes) {
     const Index keys = smaller<Index>(kLanes, count - first);
     Vec plain[kLanes], centred[kLanes];
@@ -176,8 +178,9 @@ __attribute__((noinline)) void round_weights(float* weights, Index count, float*
   for (Index j = 0; j < count; j += 2) {
     UNROLL for (int v = 0; v < V; ++v) {
       const float* at = weights + j * kStripLanes + v * kLanes;
-      store(weights + j / 2 * kStripLanes + v * kLanes,
-            pair_words(low_bits(load(at), factors[v]), low_bits(load(at + kStripLanes), factors[v])));
+      store(
+          weights + j / 2 * kStripLanes + v * kLanes,
+          pair_words(low_bits(load(at), factors[v]), low_bits(load(at + kStripLanes), factors[v])));
     }
   }
 }

@@ -15,9 +15,11 @@ struct Task {
 class Worker {
  public:
   Worker(const Work& work, Carver& scratch)
-      : p_(work.problem), plan_(work.plan), shape_(p_, plan_.narrow, plan_.together > 1, work.products),
- tile_(p_, shape_.products, plan_.streams ? 0 : plan_.key_tile, scratch),
- prefetcher_(larger(p_.head_size, plan_.key_tile + kKeysAtOnce), scratch) {
+      : p_(work.problem),
+        plan_(work.plan),
+        shape_(p_, plan_.narrow, plan_.together > 1, work.products),
+        tile_(p_, shape_.products, plan_.streams ? 0 : plan_.key_tile, scratch),
+        prefetcher_(larger(p_.head_size, plan_.key_tile + kKeysAtOnce), scratch) {
     const Index strips = plan_.strips_per_block, tile = plan_.key_tile;
     buffers_.tile_floats = round_up(tile + kKeysAtOnce, kLanes) * kStripLanes;
     buffers_.scores = scratch.take<float>(buffers_.tile_floats);
@@ -75,10 +77,12 @@ class Worker {
       sweep([&](Strip& strip) { return unless_hidden(strip, {0, strip.hull.begin}); }, false);
       // V's pairs are counted from a sweep's first key, so each parity has its own.
       for (const Index odd : {0, 1})
-        sweep([&](Strip& strip) {
-          const bool is_ours = (shape_.pairs_keys() & strip.hull.end) == odd;
-          return unless_hidden(strip, {is_ours ? strip.hull.end : strip.length, strip.length});
-        }, false);
+        sweep(
+            [&](Strip& strip) {
+              const bool is_ours = (shape_.pairs_keys() & strip.hull.end) == odd;
+              return unless_hidden(strip, {is_ours ? strip.hull.end : strip.length, strip.length});
+            },
+            false);
     }
     for (Index s = 0; s < strip_count_; ++s) strips_[s].finish(shape_);
   }
@@ -173,7 +177,8 @@ class Worker {
     prefetcher_.clear();
     if (const auto [task, keys] = ahead_; !task->rows.empty()) {
       const Index shares = larger<Index>(1, task_.rows.size() / kStripLanes);
-      const Range share = keys & Range{keys.begin + keys.size() * s / shares, keys.begin + keys.size() * (s + 1) / shares};
+      const Range share = keys & Range{keys.begin + keys.size() * s / shares,
+                                       keys.begin + keys.size() * (s + 1) / shares};
       prefetcher_.add(value_rows(*task, 0), share);
       prefetcher_.add(key_rows(*task, 0), share);
     }
@@ -181,11 +186,13 @@ class Worker {
     const auto add = [&](const View& view, Index columns, const Task& task, Index strip) {
       const Index first = task.rows.begin + strip * kStripLanes;
       if (first < task.rows.end)
-        prefetcher_.add({view.row(task.batch, task.kv_head, 0), view.row_stride, view.type, columns},
-                        task.rows & Range{first, first + kStripLanes});
+        prefetcher_.add(
+            {view.row(task.batch, task.kv_head, 0), view.row_stride, view.type, columns},
+            task.rows & Range{first, first + kStripLanes});
     };
     if (s + 1 < strip_count_ && !strips_[s + 1].opened) add(p_.query, p_.head_size, task_, s + 1);
-    if (s + 1 == (task_.rows.size() + kStripLanes - kLanes) / kStripLanes && ends) add(p_.query, p_.head_size, next_, 0);
+    if (s + 1 == (task_.rows.size() + kStripLanes - kLanes) / kStripLanes && ends)
+      add(p_.query, p_.head_size, next_, 0);
     if (ends) add(p_.output, p_.value_size, task_, s);
   }
 
@@ -299,7 +306,7 @@ void work(Work& work, char* scratch) {
 
 }  // namespace
 
-extern const InstructionSet INSTRUCTION_SET = {kLanes,        kStripLanes, kHasPairs, kHasBytes, scratch_bytes,
-                                               partial_bytes, work,        move};
+extern const InstructionSet INSTRUCTION_SET = {kLanes,        kStripLanes,   kHasPairs, kHasBytes,
+                                               scratch_bytes, partial_bytes, work,      move};
 
 }  // namespace fusion_pass::cpu

@@ -30,8 +30,7 @@ class Prefetcher {
   // The rows may lie past a tensor's end. Those that were added last are fetched first.
   void add(Rows rows, Range range) {
     Index bytes = rows.columns * bytes_of(rows.type);
-    if (rows.stride == bytes && !range.empty())
-      bytes *= range.size(), range.end = range.begin + 1;
+    if (rows.stride == bytes && !range.empty()) bytes *= range.size(), range.end = range.begin + 1;
     Line* top = lines_ + top_;
     const Line* const end = lines_ + rounds_ + kCapacity;
     for (Index r = range.begin; r < range.end; ++r) {

@@ -56,7 +56,8 @@ INLINE void micro_kernel(const float* a, Index a_row, Index a_step, const float*
       row[v] = load<T>(b + k * kStripLanes + v * kLanes);
     UNROLL for (int m = 0; m < M; ++m) {
       const float* element = a + m * a_row + k * a_step;
-      const T x = P == Products::floats ? T(splat(*element)) : T(Bits{} + load<std::uint32_t>(element));
+      const T x =
+          P == Products::floats ? T(splat(*element)) : T(Bits{} + load<std::uint32_t>(element));
       UNROLL for (int v = 0; v < V; ++v) {
         if (first && P == Products::bytes && !OfValues) {
           sums[m][v] = load<T>(starts + v * kLanes);
@@ -74,7 +75,8 @@ INLINE void micro_kernel(const float* a, Index a_row, Index a_step, const float*
   Index k = 1;
   _Pragma("GCC unroll 1") for (; k + kRound <= depth; k += kRound) {
     prefetch(*lines++);
-    UNROLL for (Index i = 0; i < kRound; ++i) step(k + i, std::false_type{});
+    UNROLL for (Index i = 0; i < kRound; ++i)
+      step(k + i, std::false_type{});
   }
   if (kRound > 1 && k < depth) step(k, std::false_type{});
   UNROLL for (int m = 0; m < M; ++m) {
@@ -108,7 +110,8 @@ struct Queries {
 
 // Hands finish(key, v, x) the scores of M keys from `first`, before the scale.
 template <int M, int V, Products P, typename Finish>
-INLINE void score_keys(const Keys& keys, Index first, const Queries& queries, Prefetcher& prefetcher, Finish finish) {
+INLINE void score_keys(const Keys& keys, Index first, const Queries& queries,
+                       Prefetcher& prefetcher, Finish finish) {
   const Rows& rows = keys.rows;
   micro_kernel<M, V, P, false>(
       rows.floats(first), rows.float_stride(), 1, queries.data,
@@ -143,13 +146,13 @@ __attribute__((noinline)) void wide_scores(const Keys keys, Index count, const Q
 // Without `rescale`, the output holds nothing yet. Integer weights have a step for each row.
 template <int V, Products P>
 __attribute__((noinline)) void wide_output(const Values values, Index count, const float* weights,
-                                           const float* steps, const float* rescale,
-                                           float* output, Prefetcher& prefetcher) {
+                                           const float* steps, const float* rescale, float* output,
+                                           Prefetcher& prefetcher) {
   const Index depth = P == Products::floats ? count : (count + 1) / 2;
   for_micro_rows(values.rows.columns, [&](Index at, auto rows) {
     micro_kernel<rows, V, P, true>(
-        values.rows.floats(0) + at, 1, values.rows.float_stride(), weights, depth, nullptr, prefetcher,
-        [&](int m, int v, Vec sum) __attribute__((always_inline)) {
+        values.rows.floats(0) + at, 1, values.rows.float_stride(), weights, depth, nullptr,
+        prefetcher, [&](int m, int v, Vec sum) __attribute__((always_inline)) {
           float* to = output + (at + m) * kStripLanes + v * kLanes;
           if (is_integer(P)) sum *= values.steps[at + m] * load(steps + v * kLanes);
           store(to, rescale ? load(to) * load(rescale + v * kLanes) + sum : sum);

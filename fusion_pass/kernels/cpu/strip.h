@@ -11,8 +11,8 @@ namespace {
 // What all the strips of one call have in common.
 struct Shape {
   const Problem& problem;
-  bool narrow;         // a KV head has too few rows for the wide products
-  bool by_head;        // a block's strips are KV heads that share their rows of K and V
+  bool narrow;   // a KV head has too few rows for the wide products
+  bool by_head;  // a block's strips are KV heads that share their rows of K and V
   Products products;
   Index depth, width;  // the head size and V's, in whole vectors
 
@@ -97,7 +97,8 @@ struct Strip {
     if (!is_integer(shape.products)) return;
     const auto round = shape.products == Products::bytes ? round_queries<Products::bytes>
                                                          : round_queries<Products::words>;
-    takes_floats = !round(queries, scales_, rows.lanes(), shape.problem.head_size, integers(shape), steps_);
+    takes_floats =
+        !round(queries, scales_, rows.lanes(), shape.problem.head_size, integers(shape), steps_);
   }
 
   // The first tile overwrites the output, and this stands in for it where there was none. The
@@ -125,8 +126,8 @@ struct Strip {
   }
 
   // Folds a range of keys into the running softmax and the output.
-  void attend(const Shape& shape, Range range, const Keys& keys, const Values& values, const Effect* effects,
-              const ScoreBuffers& buffers, Prefetcher& prefetcher) {
+  void attend(const Shape& shape, Range range, const Keys& keys, const Values& values,
+              const Effect* effects, const ScoreBuffers& buffers, Prefetcher& prefetcher) {
     const Problem& p = shape.problem;
     const Index count = range.size();
     with_constant<kStripVectors>(rows.vectors, [&](auto vectors) {
@@ -134,7 +135,8 @@ struct Strip {
         narrow_scores(keys.rows, count, {values.rows.address(0), shape.by_head}, rows.count,
                       shape.depth, queries, buffers.scores);
       } else {
-        multiply_keys<vectors>(keys, count, queries_for<vectors>(shape, keys, prefetcher), buffers.scores, prefetcher);
+        multiply_keys<vectors>(keys, count, queries_for<vectors>(shape, keys, prefetcher),
+                               buffers.scores, prefetcher);
       }
       if (p.softcap > 0) soft_cap(buffers.scores, count, vectors, p.softcap);
       const auto apply = [&](bool to_weights) {
@@ -151,8 +153,9 @@ struct Strip {
       const Range kept = own(buffers.scores, count, *running, weighed);
       if (kept.empty()) return;
       apply(true);
-      multiply_values<vectors>(shape, values.from(kept.begin), kept.size(), keys.rows.address(count),
-                               buffers.scores + (kept.begin >> pairs) * kStripLanes, weighed, prefetcher);
+      multiply_values<vectors>(
+          shape, values.from(kept.begin), kept.size(), keys.rows.address(count),
+          buffers.scores + (kept.begin >> pairs) * kStripLanes, weighed, prefetcher);
     });
   }
 
@@ -173,7 +176,8 @@ struct Strip {
                                               : weigh_directly<vectors, products, false>;
         done = weigh(keys, count, own, *running, buffers.scores, weighed, prefetcher);
       });
-      if (done) multiply_values<vectors>(shape, values, done, 0, buffers.scores, weighed, prefetcher);
+      if (done)
+        multiply_values<vectors>(shape, values, done, 0, buffers.scores, weighed, prefetcher);
     });
     return done;
   }
@@ -292,10 +296,11 @@ struct Strip {
   template <int V>
   Queries queries_for(const Shape& shape, const Keys& keys, Prefetcher& prefetcher) {
     if (!is_integer(keys.form)) return {queries, scales_, nullptr, nullptr};
-    micro_kernel<1, V, Products::floats, false>(
-        keys.steps.mean, 0, 1, queries, keys.rows.columns, nullptr, prefetcher, [&](int, int v, Vec sum) {
-          store(with_mean_ + v * kLanes, sum / load(steps_.steps + v * kLanes));
-        });
+    micro_kernel<1, V, Products::floats, false>(keys.steps.mean, 0, 1, queries, keys.rows.columns,
+                                                nullptr, prefetcher, [&](int, int v, Vec sum) {
+                                                  store(with_mean_ + v * kLanes,
+                                                        sum / load(steps_.steps + v * kLanes));
+                                                });
     return {integers(shape), steps_.steps, steps_.starts, with_mean_};
   }
 

@@ -39,7 +39,8 @@ class Tile {
  public:
   Tile(const Problem& p, Products products, Index most_keys, Carver& scratch)
       : products_(products),
-        key_stride_(packed_stride(ceil_div(round_up(p.head_size, 32), features_per_lane(products)))),
+        key_stride_(
+            packed_stride(ceil_div(round_up(p.head_size, 32), features_per_lane(products)))),
         value_stride_(packed_stride(p.value_size)) {
     const Index rows = round_up(most_keys + kKeysAtOnce, kLanes);
     const Index plain = products == Products::pairs ? 0 : rows;
@@ -75,7 +76,8 @@ class Tile {
     if (!as_floats) return *(known = pack_values());
     const Rows rows = floats(stored_values_, float_values_);
     const bool is_wide = reading_ == Reading::in_place || reading_ == Reading::if_compact;
-    return *(known = Values{rows, Products::floats, nullptr, is_wide && are_moderate(rows, count_)});
+    return *(known =
+                 Values{rows, Products::floats, nullptr, is_wide && are_moderate(rows, count_)});
   }
 
  private:
@@ -85,7 +87,8 @@ class Tile {
 
   Rows floats(Rows rows, float* buffer) const {
     const bool compact = rows.stride == rows.columns * 4 && rows.stride <= 512;
-    const bool stays = reading_ == Reading::in_place || (reading_ == Reading::if_compact && compact);
+    const bool stays =
+        reading_ == Reading::in_place || (reading_ == Reading::if_compact && compact);
     const bool suits = rows.type == Type::f32 && !(is_integer(products_) && rows.columns % kLanes);
     if (reading_ == Reading::streamed || (stays && suits)) return rows;
     pack_rows(rows, count_, buffer, packed_stride(rows.columns));
@@ -99,8 +102,8 @@ class Tile {
       pack_column_pairs(stored_keys_, count_, packed_keys_, key_stride_);
       return packed;
     }
-    const auto round = products_ == Products::bytes ? round_keys<Products::bytes>
-                                                    : round_keys<Products::words>;
+    const auto round =
+        products_ == Products::bytes ? round_keys<Products::bytes> : round_keys<Products::words>;
     const Keys& plain = keys(true);
     return round(plain.rows, count_, packed_keys_, key_stride_, key_steps_) ? packed : plain;
   }

@@ -20,7 +20,7 @@ struct Work {
 
 struct InstructionSet {
   Index vector_lanes, strip_lanes;
-  bool has_pairs, has_bytes;  // it has those loops; bytes need VNNI too
+  bool has_pairs, has_bytes;            // it has those loops; bytes need VNNI too
   Index (*scratch_bytes)(const Work&);  // for one worker
   Index (*partial_bytes)(const Work&);  // for one task
   void (*work)(Work&, char* scratch);

@@ -29,8 +29,7 @@ Status* guarded(const Api& api, Body body) {
 
 template <typename Provider>
 Status* create(const CustomOp*, const Api* api, const KernelInfo* info, void** kernel) {
-  return guarded(*api,
-                 [&] { *kernel = new Kernel<Provider>{*api, read_attributes(*api, info)}; });
+  return guarded(*api, [&] { *kernel = new Kernel<Provider>{*api, read_attributes(*api, info)}; });
 }
 
 template <typename Provider>

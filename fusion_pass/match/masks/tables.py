@@ -82,7 +82,9 @@ def by_index(algebra: Algebra, x: Recipe, keys: Size) -> Table | None:
     lookups = [part for part in x.walk(ELEMENTWISE) if part.op == "Gather"]
     form = linear(lookups[0].inputs[1], depth=64) if len(lookups) == 1 else None
     # A table is computed whole, and an element that is never read must not divide by zero.
-    divisors = (p.inputs[1] for p in x.walk(ELEMENTWISE) if p.op in _DIVISIONS and p.dtype.kind != "f")
+    divisors = (
+        p.inputs[1] for p in x.walk(ELEMENTWISE) if p.op in _DIVISIONS and p.dtype.kind != "f"
+    )
     if form is None or any(part.op != "Constant" for part in divisors):
         return None
     flat = lookups[0].inputs[0]

@@ -7,7 +7,15 @@ from dataclasses import replace
 
 from fusion_pass.graph.idioms.softmax import RENORMALISE
 from fusion_pass.graph.recipes import recipe
-from fusion_pass.graph.recipes.expressions import KEY, QUERY, TRUE, Algebra, equals, two_valued, varies
+from fusion_pass.graph.recipes.expressions import (
+    KEY,
+    QUERY,
+    TRUE,
+    Algebra,
+    equals,
+    two_valued,
+    varies,
+)
 from fusion_pass.graph.recipes.recipe import Recipe
 from fusion_pass.graph.shapes.slicing import cuts
 from fusion_pass.graph.view import BOOL, FLOAT32, Node, is_float
@@ -184,7 +192,9 @@ def renormalised(scores: Scores, step: Step) -> Scores:
 def divided(algebra: Algebra, sums: Recipe, division: Division) -> Recipe:
     """From the product with a V whose last column holds ones."""
     width = sums.shape[3] - 1
-    x, total = (recipe.cast(recipe.narrow(sums, 3, *cut), FLOAT32) for cut in ((0, width), (width, 1)))
+    x, total = (
+        recipe.cast(recipe.narrow(sums, 3, *cut), FLOAT32) for cut in ((0, width), (width, 1))
+    )
     total = algebra("Add", total, number(division.epsilon))
     x = algebra("Div", x, total)
     if division.guarded:

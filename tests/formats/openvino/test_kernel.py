@@ -1,8 +1,5 @@
 """The OpenCL kernel, inside the real GPU plugin."""
 
-import itertools
-from dataclasses import replace
-
 import numpy as np
 import pytest
 
