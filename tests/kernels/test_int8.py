@@ -91,7 +91,8 @@ OUTLIERS = {
 @pytest.mark.parametrize("name", OUTLIERS)
 def test_outliers(isa, name):
     changes, most = OUTLIERS[name]
-    assert max(relative_errors(case := plain(**changes), isa)) < most
+    case = plain(**changes)
+    assert max(relative_errors(case, isa)) < most
     for loop in integer_loops(isa):
         assert_matches_reference(case, isa, loop=loop)
 

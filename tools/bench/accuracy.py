@@ -7,6 +7,7 @@ import statistics
 import tempfile
 from collections.abc import Iterator
 from functools import cache, partial
+from itertools import chain
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -73,5 +74,5 @@ def _whispers_gain(mode: str, threads: int, rounds: int) -> float:
         result.save(fused := Path(folder, "fused.onnx"))
         calls = [partial(runner("", path, threads), feed) for path in (source, fused)]
     turns = [[burst([call]) for call in calls] for _ in range(rounds)]
-    before, after = (statistics.median(sum(own, [])) for own in zip(*turns, strict=True))
+    before, after = (statistics.median(chain(*own)) for own in zip(*turns, strict=True))
     return before / after

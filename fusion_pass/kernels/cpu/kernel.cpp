@@ -242,7 +242,7 @@ class Worker {
       const Values& values = tile_.values(strip.takes_floats);
       const auto k = [&] { return keys.from(part.begin - tile.begin); };
       const auto v = [&] { return values.from(part.begin - tile.begin); };
-      if (strip.suits_direct(p_, values) && untouched())
+      if (strip.suits_direct(shape_) && untouched() && tile_.is_moderate(values))
         part.begin += strip.attend_directly(shape_, part.size(), k(), v(), buffers_, prefetcher_);
       if (strip.suits_one_pass(p_) && untouched()) {
         strip.attend_in_one_pass(shape_, part.size(), k().rows, v().rows);

@@ -78,7 +78,7 @@ INLINE void micro_kernel(const float* a, Index a_row, Index a_step, const float*
     UNROLL for (Index i = 0; i < kRound; ++i)
       step(k + i, std::false_type{});
   }
-  if (kRound > 1 && k < depth) step(k, std::false_type{});
+  _Pragma("GCC unroll 1") for (; kRound > 1 && k < depth; ++k) step(k, std::false_type{});
   UNROLL for (int m = 0; m < M; ++m) {
     UNROLL for (int v = 0; v < V; ++v)
       finish(m, v, __builtin_convertvector(sums[m][v], Vec));

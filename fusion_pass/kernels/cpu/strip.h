@@ -159,8 +159,9 @@ struct Strip {
     });
   }
 
-  bool suits_direct(const Problem& p, const Values& values) const {
-    return !narrow_ && values.moderate && !(p.softcap > 0);
+  // With 16 registers, floats are faster the usual way.
+  bool suits_direct(const Shape& shape) const {
+    return !narrow_ && !(shape.problem.softcap > 0) && (kRegisters >= 32 || shape.pairs_keys());
   }
 
   // The same by the way of direct.h. Returns how many keys it has folded in, from the first.

@@ -25,10 +25,9 @@ struct Values {
   Rows rows;
   Products form = Products::floats;  // any other pairs two keys in a row
   const float* steps = nullptr;      // for each column
-  bool moderate = false;             // each is known to be below 2^65 in size
 
   Values from(Index key) const {
-    return {rows.from(form == Products::floats ? key : key / 2), form, steps, moderate};
+    return {rows.from(form == Products::floats ? key : key / 2), form, steps};
   }
 };
 
@@ -61,6 +60,7 @@ class Tile {
   void reset(Rows keys, Rows values, Index count, Reading reading) {
     stored_keys_ = keys, stored_values_ = values, count_ = count, reading_ = reading;
     for (const int own : {0, 1}) keys_[own].reset(), values_[own].reset();
+    moderate_.reset();
   }
 
   // In floats, or else in the call's own form if the numbers allow it.
@@ -72,12 +72,14 @@ class Tile {
 
   const Values& values(bool as_floats) {
     std::optional<Values>& known = values_[as_floats];
-    if (known) return *known;
-    if (!as_floats) return *(known = pack_values());
-    const Rows rows = floats(stored_values_, float_values_);
-    const bool is_wide = reading_ == Reading::in_place || reading_ == Reading::if_compact;
-    return *(known =
-                 Values{rows, Products::floats, nullptr, is_wide && are_moderate(rows, count_)});
+    if (!known) known = as_floats ? Values{floats(stored_values_, float_values_)} : pack_values();
+    return *known;
+  }
+
+  // Whether each of these values, which it has given, is below 2^65 in size.
+  bool is_moderate(const Values& values) {
+    if (!moderate_) moderate_ = is_integer(values.form) || are_moderate(values.rows, count_);
+    return *moderate_;
   }
 
  private:
@@ -109,10 +111,10 @@ class Tile {
   }
 
   Values pack_values() {
-    Values packed{rows_in(packed_values_, value_stride_, stored_values_.columns), products_,
-                  value_steps_, true};
+    const Values packed{rows_in(packed_values_, value_stride_, stored_values_.columns), products_,
+                  value_steps_};
     if (kHasPairs && products_ == Products::pairs) {
-      packed.moderate = pack_row_pairs(stored_values_, count_, packed_values_, value_stride_);
+      moderate_ = pack_row_pairs(stored_values_, count_, packed_values_, value_stride_);
       return packed;
     }
     const Rows plain = floats(stored_values_, float_values_);
@@ -130,6 +132,7 @@ class Tile {
   Reading reading_;
   std::optional<Keys> keys_[2];
   std::optional<Values> values_[2];
+  std::optional<bool> moderate_;
 };
 
 }  // namespace

@@ -97,8 +97,7 @@ INLINE Vec max(Vec a, Vec b) {
 INLINE Vec min(Vec a, Vec b) { return a < b ? a : b; }
 
 // Stops the compiler from finishing one chain of operations before it starts the next.
-template <typename T>
-INLINE T in_order(T x) {
+INLINE Vec in_order(Vec x) {
 #if defined(__AVX2__)
   asm volatile("" : "+v"(x));
 #endif
@@ -133,17 +132,16 @@ INLINE Vec add_pair(Vec sum, Vec pair) { return dot_pairs(sum, pair, Vec(Bits{} 
 
 // Each lane of `a` and `b` holds two 16-bit integers; adds both products to `sum`.
 INLINE Ints dot_words(Ints sum, Ints a, Ints b) {
-#if defined(__AVX512F__)
-  sum += Ints(_mm512_madd_epi16(__m512i(a), __m512i(b)));
-#elif defined(__AVX2__)
-  sum += Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+#if defined(__AVX2__)
+  Ints products;  // with intrinsics, the compiler copies every sum
+  asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+v"(sum), "=v"(products) : "v"(a), "v"(b));
 #elif defined(__SSE2__) && !defined(EMULATE_512)
   sum += Ints(_mm_madd_epi16(__m128i(a), __m128i(b)));
 #else
   const auto low = [](Ints x) { return Ints(Bits(x) << 16) >> 16; };
   sum = Ints(Bits(sum) + Bits(low(a) * low(b)) + Bits((a >> 16) * (b >> 16)));
 #endif
-  return in_order(sum);
+  return sum;
 }
 
 #if defined(__AVX512F__)
