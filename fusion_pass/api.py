@@ -67,8 +67,8 @@ def fuse(
             an `openvino.Model`.
         target: What to write: "native" (the default for ONNX), "onnx", "ort", "openvino" (the
             default for IR) or "openvino-gpu".
-        softmax_precision: "fp32", "fast", "bf16", "fp16", "int8" or "auto". A dict sets it for the sites
-            whose names match its keys, which may hold wildcards; the last match wins.
+        softmax_precision: "fp32", "fast", "bf16", "fp16", "int8" or "auto". A dict sets it for the
+            sites whose names match its keys, which may hold wildcards; the last match wins.
         inputs: What to verify on: a dict of arrays, a list of such dicts, or an .npz file.
             The default is generated inputs of several lengths, padded on either side.
         verify: Whether to check each site, and the whole model, against the source.

@@ -177,9 +177,8 @@ def _notes_on_auto(
     if any(modes[op] != "fp32" for op in timed):
         before = sum(own["fp32"].seconds for own in timed.values())
         after = sum(own[modes[op]].seconds for op, own in timed.items())
-        return [
-            f"auto's choice makes attention {before / after:.2f}× as fast as in fp32, as measured here"
-        ]
+        gain = before / after
+        return [f"auto's choice makes attention {gain:.2f}× as fast as in fp32, as measured here"]
     gains = (own["fp32"].seconds / x.seconds for own in timed.values() for x in own.values())
     if (best := max(gains)) <= auto.CLEARLY_FASTER:
         return ["auto keeps fp32, as no mode is clearly faster on this machine and these inputs"]

@@ -40,7 +40,8 @@ def relative_errors(case, isa):
     for loop in integer_loops(isa):
         with forced(isa, loop=loop):
             got = run_poisoned(case, want.shape).astype(np.float64)
-        assert np.array_equal(np.isfinite(got), finite := np.isfinite(want))
+        finite = np.isfinite(want)
+        assert np.array_equal(np.isfinite(got), finite)
         yield np.linalg.norm((got - want)[finite]) / max(np.linalg.norm(want[finite]), 1e-30)
 
 

@@ -112,7 +112,7 @@ class Tile {
 
   Values pack_values() {
     const Values packed{rows_in(packed_values_, value_stride_, stored_values_.columns), products_,
-                  value_steps_};
+                        value_steps_};
     if (kHasPairs && products_ == Products::pairs) {
       moderate_ = pack_row_pairs(stored_values_, count_, packed_values_, value_stride_);
       return packed;

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from fusion_pass.graph.idioms.softmax import RENORMALISE
@@ -22,7 +22,9 @@ _INTEGER_PRODUCTS = frozenset({"MatMulInteger", "QLinearMatMul"})
 PASSING = RESHAPES | {"Cast", "CastLike", "Dropout", "Transpose"}
 
 # For each op that scores may pass through, the inputs at which they may enter.
-_SCORE_INPUTS = dict.fromkeys(PASSING | {"Clip", "Div", "Neg", "Tanh"}, (0,))
+_SCORE_INPUTS: dict[str, Sequence[int]] = dict.fromkeys(
+    PASSING | {"Clip", "Div", "Neg", "Tanh"}, (0,)
+)
 _SCORE_INPUTS_ANY = dict.fromkeys(("Add", "Concat", "Max", "Mul", "Sub", "Sum", "Where"), range(8))
 
 

@@ -50,7 +50,8 @@ class Contributed(StockTarget):
         notes = []
         if set(modes) - {"fp32"}:
             notes.append(
-                "ONNX Runtime will ignore fast, fp16, bf16 and int8, as its ops have no such setting"
+                "ONNX Runtime will ignore fast, fp16, bf16 and int8, as its ops have no such "
+                "setting"
             )
         if self._has_halves:
             notes.append(

@@ -107,8 +107,8 @@ class Standard(StockTarget):
             )
         if set(modes) - {"fp32"}:
             notes.append(
-                "every runtime will ignore fast, fp16, bf16 and int8, as Attention has no such modes: "
-                "it computes in its tensors' type, and float16 scores may overflow"
+                "every runtime will ignore fast, fp16, bf16 and int8, as Attention has no such "
+                "modes: it computes in its tensors' type, and float16 scores may overflow"
             )
         if self._opset > 24:
             notes.append(f"at opset {self._opset}, ONNX Runtime takes Attention apart again")
