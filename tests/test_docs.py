@@ -65,5 +65,6 @@ def test_every_link_leads_to_a_file():
 def test_the_documented_bounds_are_the_tested_ones():
     text = (ROOT / "docs" / "precision.md").read_text()
     for mode, bound in BOUNDS.items():
-        weights, operands = re.search(rf"\| `{mode}` \|.*\| (\S+) \| 2\^(\S+) \|", text).groups()
-        assert (float(weights), 2.0 ** int(operands)) == (bound.weights, bound.operands)
+        cells = re.search(rf"\| `{mode}` \|.*\| (\S+) \| (\S+) \|", text).groups()
+        stated = [2.0 ** int(x[2:]) if x.startswith("2^") else float(x) for x in cells]
+        assert stated == [bound.weights, bound.operands]

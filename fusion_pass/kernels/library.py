@@ -59,9 +59,9 @@ def loop_timings() -> dict[str, float]:
     """The seconds that a new session finds for each loop that can do the products here."""
     seconds = _Timings()
     query = ctypes.CDLL(library_path()).FusionPassLoopTimings
-    query.restype = ctypes.c_bool
-    if not query(seconds):
-        raise MissingRuntimeError("FUSION_PASS_ISA, _PRODUCTS or _THREADS has an invalid value")
+    query.restype = ctypes.c_char_p
+    if problem := query(seconds):
+        raise MissingRuntimeError(os.fsdecode(problem))
     return {name: time for name, time in zip(LOOPS, seconds, strict=True) if time}
 
 

@@ -36,6 +36,9 @@ class Subject(Protocol):
     def widened(self) -> Subject:
         """The same graph, computed in float32."""
 
+    def computed_names(self) -> set[str]:
+        """Of the tensors that the main graph's nodes give."""
+
     def exposing(self, names: Iterable[str]) -> Subject:
         """With more of the main graph's tensors as outputs."""
 

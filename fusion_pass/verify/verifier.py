@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 
 from fusion_pass.errors import ModelError
 from fusion_pass.graph.kinds import reads_state
-from fusion_pass.graph.names import PREFIX
 from fusion_pass.graph.view import Feed, Graph
 from fusion_pass.op.precision import AUTO, BOUNDS, FP16_MAX
 from fusion_pass.progress import Progress
@@ -99,16 +98,8 @@ class Verifier:
     def _captures(self) -> set[str]:
         """Only the main graph's tensors can be made outputs, and only the source's own."""
         inputs = (value for excerpt, _ in self.sites for value in excerpt.inputs)
-        return {
-            v.name
-            for v in inputs
-            if v.has_default
-            or (
-                v.producer
-                and v.producer.graph is self.view
-                and not v.producer.name.startswith(PREFIX)
-            )
-        }
+        own = self.source.computed_names()
+        return {v.name for v in inputs if v.has_default or (v.producer and v.name in own)}
 
     def _check_sites(
         self, baseline: Baseline | None, sampler: Sampler

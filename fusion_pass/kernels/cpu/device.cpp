@@ -126,13 +126,15 @@ Device query_device(Precision mode) {
   return {instructions, limits, measured(*instructions, has_vnni(instructions), limits)};
 }
 
-// What a new session will choose its loop by. Returns false if a variable is invalid.
-FUSION_PASS_EXPORT bool FusionPassLoopTimings(Timings* seconds) {
+// What a new session will choose its loop by. Returns null, or why a variable is invalid.
+FUSION_PASS_EXPORT const char* FusionPassLoopTimings(Timings* seconds) {
+  static thread_local std::string problem;
   try {
     *seconds = query_device(Precision::int8).seconds;
-    return true;
-  } catch (const std::exception&) {
-    return false;
+    return nullptr;
+  } catch (const std::exception& error) {
+    problem = error.what();
+    return problem.c_str();
   }
 }
 

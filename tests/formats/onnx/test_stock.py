@@ -199,7 +199,8 @@ def test_a_soft_cap_needs_a_runtime_that_caps_before_it_masks():
     if installed_release() < (1, 27):
         assert "before 1.27" in fusion_pass.fuse(model, "onnx").report.sites[0].reason
     else:
-        assert "1.27 or later" in assert_fuses(model, "onnx", feed).report.sites[0].notes[-1]
+        notes = assert_fuses(model, "onnx", feed).report.sites[0].notes
+        assert any("1.27 or later" in note for note in notes)
 
 
 @each_target

@@ -8,6 +8,7 @@ import pytest
 import fusion_pass
 from fusion_pass.formats.openvino.op import fused_ops
 from fusion_pass.formats.openvino.package import ov
+from fusion_pass.verify import auto
 from models import exported, ov_nets
 from tests.formats.openvino.support import assert_fuses, compiled, source_outputs
 from tests.support import assert_close, normal, plain_attention, qkv_feed
@@ -127,9 +128,10 @@ def test_the_callers_own_custom_layers_are_kept(tmp_path):
     assert_close([got / 2], source_outputs(ov_nets.plain(), feed))
 
 
-def test_verification_and_auto_can_use_the_kernel():
+def test_verification_and_auto_can_use_the_kernel(monkeypatch):
+    monkeypatch.setattr(auto, "timed", lambda runs: {mode: 1 + (mode == "fp32") for mode in runs})
     feed = {"x": normal(2, 9, 32)}
     result = fusion_pass.fuse(ov_nets.projected(), "openvino-gpu", "auto", feed, device="GPU")
     (site,) = result.report.sites
-    assert (site.precision, site.checked_on, result.report.notes) == ("fast", "captured", [])
+    assert (site.precision, site.checked_on, site.gain) == ("fast", "captured", 2)
     assert next(fused_ops(result.model)).attention.precision == "fast"

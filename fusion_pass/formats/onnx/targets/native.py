@@ -85,9 +85,10 @@ class Native:
         raise_ir_version(model, 8)  # the first with local functions
 
     def model_notes(self, modes: Collection[str | None]) -> list[str]:
-        if "fp16" not in modes:
-            return []
-        return [
-            "on CPUs, fp16 is the same as fast; the products stay in fp32",
-            "on CUDA, fp16 needs Q, K and V to lie within ±65,504",
-        ]
+        notes = []
+        if "fp16" in modes:
+            notes.append("on CPUs, fp16 is the same as fast; the products stay in fp32")
+            notes.append("on CUDA, fp16 needs Q, K and V to lie within ±65,504")
+        if "int8" in modes:
+            notes.append("on CUDA, int8 is the same as fast; the products stay in floats")
+        return notes

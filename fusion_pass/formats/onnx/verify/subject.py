@@ -63,6 +63,9 @@ class OnnxSubject:
     def widened(self) -> OnnxSubject:
         return replace(self, proto=variants.widened(self.proto))
 
+    def computed_names(self) -> set[str]:
+        return {name for node in self.proto.graph.node for name in node.output}
+
     def exposing(self, names: Iterable[str]) -> OnnxSubject:
         return replace(self, proto=variants.exposing(self.proto, names))
 

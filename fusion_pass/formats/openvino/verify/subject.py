@@ -82,6 +82,9 @@ class OpenVinoSubject:
         except RuntimeError as error:
             raise ModelError(cause(error)) from error
 
+    def computed_names(self) -> set[str]:
+        return set(_ports(self.model))
+
     def exposing(self, names: Iterable[str]) -> OpenVinoSubject:
         model, names = self.model.clone(), sorted(set(names))
         ports = _ports(model)
