@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import random
 import statistics
 import sys
 import time
@@ -50,9 +51,10 @@ def time_row(row: Row, modes: Sequence[str], threads: int, rounds: int) -> RowRe
     ]
     times: list[list[float]] = [[] for _ in checked]
     peaks = []
-    for _ in range(rounds):
-        for (entrant, _), own in zip(checked, times, strict=True):
-            own += burst(entrant.runs)
+    for turn in range(rounds):
+        # An entrant's time depends on who ran before it, so each round has another order.
+        for index in random.Random(turn).sample(range(len(checked)), len(checked)):
+            times[index] += burst(checked[index][0].runs)
         time.sleep(SETTLE)
         peaks.append(peak.measure())
     result = RowResult(row, {}, {}, {}, statistics.median(peaks))
