@@ -31,7 +31,9 @@ def test_the_kernels_make_no_stray_access_and_have_no_undefined_behaviour(reques
     options = [
         "-DFUSION_PASS_SANITIZE=ON",
         f"-DFUSION_PASS_SETS={';'.join([widest, *instruction_sets() * sweeps])}",
-        "-DCMAKE_CXX_FLAGS_RELEASE=-O1",
+        # The same checks as calls, in smaller functions, compile in half the time.
+        "-DCMAKE_CXX_FLAGS_RELEASE=-O1 -fno-inline-functions-called-once"
+        " --param=asan-instrumentation-with-call-threshold=0",
     ]
     subprocess.run(["cmake", "-S", ROOT, "-B", BUILD, *options], check=True)
     subprocess.run(["cmake", "--build", BUILD, "--parallel", str(os.cpu_count())], check=True)
