@@ -31,7 +31,7 @@ def test_the_kernels_make_no_stray_access_and_have_no_undefined_behaviour(reques
     options = [
         "-DFUSION_PASS_SANITIZE=ON",
         f"-DFUSION_PASS_SETS={';'.join([widest, *instruction_sets() * sweeps])}",
-        # The same checks as calls, in smaller functions, compile in half the time.
+        # The same checks as calls, in smaller functions, compile a third faster.
         "-DCMAKE_CXX_FLAGS_RELEASE=-O1 -fno-inline-functions-called-once"
         " --param=asan-instrumentation-with-call-threshold=0",
     ]

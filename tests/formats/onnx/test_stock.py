@@ -200,7 +200,7 @@ def test_a_soft_cap_needs_a_runtime_that_caps_before_it_masks():
         assert "before 1.27" in fusion_pass.fuse(model, "onnx").report.sites[0].reason
     else:
         notes = assert_fuses(model, "onnx", feed).report.sites[0].notes
-        assert any("1.27 or later" in note for note in notes)
+        assert "1.27 or later" in notes[-2]
 
 
 @each_target

@@ -134,4 +134,7 @@ def test_verification_and_auto_can_use_the_kernel(monkeypatch):
     result = fusion_pass.fuse(ov_nets.projected(), "openvino-gpu", "auto", feed, device="GPU")
     (site,) = result.report.sites
     assert (site.precision, site.checked_on, site.gain) == ("fast", "captured", 2)
+    assert result.report.notes == [
+        "auto's choice makes attention 2.00× as fast as in fp32, as measured here"
+    ]
     assert next(fused_ops(result.model)).attention.precision == "fast"
