@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import re
-import statistics
 import tempfile
 from collections.abc import Iterator
 from functools import cache, partial
-from itertools import chain
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -15,7 +13,7 @@ import numpy as np
 
 import fusion_pass
 from tools import published
-from tools.bench.turns import burst
+from tools.bench.turns import medians
 from tools.bench.whole import Feed, runner
 
 HEADINGS = ["MiniLM, least cosine", "SmolLM2, perplexity", "Whisper's encoder"]
@@ -73,6 +71,5 @@ def _whispers_gain(mode: str, threads: int, rounds: int) -> float:
         result = fusion_pass.fuse(source, softmax_precision=mode, verify=False)
         result.save(fused := Path(folder, "fused.onnx"))
         calls = [partial(runner("", path, threads), feed) for path in (source, fused)]
-    turns = [[burst([call]) for call in calls] for _ in range(rounds)]
-    before, after = (statistics.median(chain(*own)) for own in zip(*turns, strict=True))
+    before, after = medians([[call] for call in calls], rounds)
     return before / after

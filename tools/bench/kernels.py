@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import random
 import statistics
 import sys
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -15,7 +13,7 @@ from fusion_pass.verify.compare import difference
 from tools.bench.entrants import Entrant, Field
 from tools.bench.peak import Peak
 from tools.bench.rows import Data, Row
-from tools.bench.turns import SETTLE, burst
+from tools.bench.turns import medians
 
 
 @dataclass(frozen=True)
@@ -49,16 +47,10 @@ def time_row(row: Row, modes: Sequence[str], threads: int, rounds: int) -> RowRe
     checked = [
         (entrant, error) for entrant in entrants if (error := _check(entrant, data)) is not None
     ]
-    times: list[list[float]] = [[] for _ in checked]
-    peaks = []
-    for turn in range(rounds):
-        # An entrant's time depends on who ran before it, so each round has another order.
-        for index in random.Random(turn).sample(range(len(checked)), len(checked)):
-            times[index] += burst(checked[index][0].runs)
-        time.sleep(SETTLE)
-        peaks.append(peak.measure())
+    peaks: list[float] = []
+    times = medians([e.runs for e, _ in checked], rounds, lambda: peaks.append(peak.measure()))
     result = RowResult(row, {}, {}, {}, statistics.median(peaks))
-    for (entrant, error), seconds in zip(checked, map(statistics.median, times), strict=True):
+    for (entrant, error), seconds in zip(checked, times, strict=True):
         if seconds < result.seconds.get(entrant.name, float("inf")):
             result.seconds[entrant.name], result.forms[entrant.name] = seconds, entrant.form
             result.errors[entrant.name] = error

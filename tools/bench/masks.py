@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import statistics
 import tempfile
 from collections.abc import Iterator
 from functools import partial
@@ -18,7 +17,7 @@ from models.net import MIN, Net
 from tools import published
 from tools.bench.memory import peak_megabytes
 from tools.bench.tables import milliseconds, print_table
-from tools.bench.turns import burst
+from tools.bench.turns import medians
 from tools.bench.whole import runner
 
 _ROW, _DOCUMENT, _HEADS = 4096, 256, 8
@@ -41,8 +40,7 @@ def _documents(*, is_given: bool) -> onnx.ModelProto:
 def _medians(runs: list[tuple[Path, Feed]], threads: int, rounds: int) -> list[float]:
     calls = [partial(runner("", path, threads), feed) for path, feed in runs]
     assert all(difference(call(), calls[0]()) < 1e-3 for call in calls[1:])
-    turns = [[burst([call]) for call in calls] for _ in range(rounds)]
-    return [statistics.median(x for turn in own for x in turn) for own in zip(*turns, strict=True)]
+    return medians([[call] for call in calls], rounds)
 
 
 def _tokens(length: int) -> Feed:

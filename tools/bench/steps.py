@@ -16,7 +16,7 @@ from models.generating import grouped_node
 from models.net import Net
 from tools.bench.peak import Bandwidth
 from tools.bench.tables import milliseconds, print_table
-from tools.bench.turns import burst
+from tools.bench.turns import medians
 
 # The batch, heads, KV heads, head size and past.
 ROWS = [(1, 32, 8, 128, 4096), (1, 32, 8, 128, 32768), (8, 32, 8, 128, 4096), (1, 9, 3, 64, 4096)]
@@ -57,13 +57,9 @@ def _medians(
     entrants: list[list[Callable]], rounds: int, bandwidth: Bandwidth
 ) -> tuple[list[float], float]:
     """Each entrant's seconds, and the bytes a second that a plain read gets meanwhile."""
-    times: list[list[float]] = [[] for _ in entrants]
-    rates = []
-    for _ in range(rounds):
-        rates.append(bandwidth.measure())
-        for own, runs in zip(times, entrants, strict=True):
-            own += burst(runs)
-    return [statistics.median(own) for own in times], statistics.median(rates)
+    rates: list[float] = []
+    seconds = medians(entrants, rounds, lambda: rates.append(bandwidth.measure()))
+    return seconds, statistics.median(rates)
 
 
 def _step(
