@@ -19,7 +19,7 @@ class Worker {
         plan_(work.plan),
         shape_(p_, plan_.narrow, plan_.together > 1, work.products),
         tile_(p_, shape_.products, plan_.streams ? 0 : plan_.key_tile, scratch),
-        prefetcher_(larger(p_.head_size, plan_.key_tile + kKeysAtOnce), scratch) {
+        prefetcher_(scratch) {
     const Index strips = plan_.strips_per_block, tile = plan_.key_tile;
     buffers_.tile_floats = round_up(tile + kKeysAtOnce, kLanes) * kStripLanes;
     buffers_.scores = scratch.take<float>(buffers_.tile_floats);

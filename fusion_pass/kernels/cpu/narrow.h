@@ -8,8 +8,9 @@ namespace fusion_pass::cpu {
 namespace {
 
 constexpr int kNarrowRows = 4, kCombKeys = 8;
-// Older cores' L1 can wait for too few lines at once, so there a prefetch goes only as far as L2.
-constexpr int kLocality = kHasPairs ? 3 : 2;
+// The first AVX-512 cores' L1 can wait for too few lines at once, so there a prefetch goes only as
+// far as L2.
+constexpr int kLocality = kRegisters >= 32 && !kHasPairs ? 2 : 3;
 
 // Keys first, first + step and so on, below `end`, from a tile of K or V.
 template <Type Element>

@@ -12,27 +12,24 @@ using Line = std::uintptr_t;
 
 INLINE void prefetch(Line line) { __builtin_prefetch(reinterpret_cast<const char*>(line), 0, 2); }
 
-// A stack of cache lines. The wide products ask for one in each round of their innermost loop,
-// since several at once would stall it.
+// A stack of cache lines. While any are left, the wide products ask for one in each round of their
+// innermost loop, since several at once would stall it.
 class Prefetcher {
  public:
-  // No loop has more than `rounds`.
-  Prefetcher(Index rounds, Carver& scratch) : rounds_(rounds) {
-    lines_ = scratch.take<Line>(rounds + kCapacity);
-  }
+  struct Lines {
+    const Line *begin, *end;
+  };
 
-  void clear() {
-    if (!top_)
-      for (Index i = 0; i < rounds_; ++i) lines_[i] = reinterpret_cast<Line>(lines_);
-    top_ = rounds_;
-  }
+  explicit Prefetcher(Carver& scratch) : lines_(scratch.take<Line>(kCapacity)) {}
+
+  void clear() { top_ = 0; }
 
   // The rows may lie past a tensor's end. Those that were added last are fetched first.
   void add(Rows rows, Range range) {
     Index bytes = rows.columns * bytes_of(rows.type);
     if (rows.stride == bytes && !range.empty()) bytes *= range.size(), range.end = range.begin + 1;
     Line* top = lines_ + top_;
-    const Line* const end = lines_ + rounds_ + kCapacity;
+    const Line* const end = lines_ + kCapacity;
     for (Index r = range.begin; r < range.end; ++r) {
       const Line first = rows.address(r) / 64 * 64;
       const Index count = smaller<Index>(ceil_div(rows.address(r) - first + bytes, 64), end - top);
@@ -41,17 +38,15 @@ class Prefetcher {
     top_ = top - lines_;
   }
 
-  // Once none is left, they are one that is in the cache.
-  INLINE const Line* take(Index count) {
-    const Index first = top_ - count;
-    top_ = larger(first, rounds_);
-    return lines_ + first;
+  INLINE Lines take(Index most) {
+    const Line* const end = lines_ + top_;
+    top_ -= smaller(most, top_);
+    return {lines_ + top_, end};
   }
 
  private:
   static constexpr Index kCapacity = 4096;
-  const Index rounds_;
-  Line* lines_;
+  Line* const lines_;
   Index top_ = 0;
 };
 

@@ -71,14 +71,18 @@ INLINE void micro_kernel(const float* a, Index a_row, Index a_step, const float*
   // The first step writes the sums, which is 5% faster than clearing them. Longer rounds spill.
   constexpr Index kRound = is_integer(P) ? 1 : 2;
   step(0, std::true_type{});
-  const Line* lines = prefetcher.take((depth - 1) / kRound);
   Index k = 1;
-  _Pragma("GCC unroll 1") for (; k + kRound <= depth; k += kRound) {
-    prefetch(*lines++);
+  const auto [first_line, end] = prefetcher.take((depth - 1) / kRound);
+  _Pragma("GCC unroll 1") for (const Line* line = first_line; line < end; ++line, k += kRound) {
+    prefetch(*line);
     UNROLL for (Index i = 0; i < kRound; ++i)
       step(k + i, std::false_type{});
   }
-  _Pragma("GCC unroll 1") for (; kRound > 1 && k < depth; ++k) step(k, std::false_type{});
+  if constexpr (kRound == 1) {
+    _Pragma("GCC unroll 1") for (; k < depth; ++k) step(k, std::false_type{});
+  } else {
+    _Pragma("GCC unroll 2") for (; k < depth; ++k) step(k, std::false_type{});
+  }
   UNROLL for (int m = 0; m < M; ++m) {
     UNROLL for (int v = 0; v < V; ++v)
       finish(m, v, __builtin_convertvector(sums[m][v], Vec));
