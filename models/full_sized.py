@@ -1,4 +1,4 @@
-"""Full-sized transformers for timing, spelled as eager exports are.
+"""Full-sized transformers for timing, spelled as exporters spell them.
 
 Their layers share one set of random weights, so that they are quick to build.
 """
@@ -8,16 +8,17 @@ from __future__ import annotations
 import numpy as np
 import onnx
 
+from models.generating import MS, counts_of, tables
 from models.net import Net
 
 _VOCABULARY = 1000
 
 
 class _Builder:
-    def __init__(self, dtype: type, width: int, head_size: int) -> None:
+    def __init__(self, dtype: type, width: int, head_size: int, masked: str = "sequence") -> None:
         self.net, self.width, self.head_size = Net(20, dtype), width, head_size
         self.ids = self.net.input("input_ids", ["batch", "sequence"], np.int64)
-        self.padding = self.net.input("attention_mask", ["batch", "sequence"], np.int64)
+        self.padding = self.net.input("attention_mask", ["batch", masked], np.int64)
         self.fill = float(np.finfo(dtype).min)
         self._rng, self._weights = np.random.default_rng(0), {}
 
@@ -96,3 +97,36 @@ def decoder(
         gated = net.Mul(net.Mul(gate, net.Sigmoid(gate)), b.linear(h, "up", width, inner))
         x = net.Add(x, b.linear(gated, "down", inner, width))
     return net.model(normalised(x))
+
+
+def generator(
+    dtype: type, layers: int = 8, width: int = 4096, heads: int = 32, kv_heads: int = 8
+) -> onnx.ModelProto:
+    """The same layers with a cache, in the ops that ONNX Runtime GenAI's builder writes. The
+    outputs are the logits, and then each layer's present key and value."""
+    size, inner = width // heads, width * 7 // 2
+    b = _Builder(dtype, width, size, "total")
+    net, x, ones = b.net, b.embedded(), np.ones(width, dtype)
+    shared = *counts_of(net, b.padding), *map(net.weight, tables(16384, size, dtype))
+
+    def added(x: str, y: str) -> tuple[str, str]:
+        normed, _, _, total = net.SkipSimplifiedLayerNormalization(x, y, ones, domain=MS, outputs=4)
+        net.graph.node[-1].output[1:3] = "", ""
+        return total, normed
+
+    h, presents = net.SimplifiedLayerNormalization(x, ones), []
+    for layer in range(layers):
+        shape = ["batch", kv_heads, "past", size]
+        pasts = [net.input(f"past_key_values.{layer}.{kind}", shape) for kind in ("key", "value")]
+        packed = b.linear(h, "qkv", width, (heads + 2 * kv_heads) * size)
+        attended, *own = net.GroupQueryAttention(
+            *(packed, None, None, *pasts, *shared),
+            **{"domain": MS, "outputs": 3, "num_heads": heads, "kv_num_heads": kv_heads},
+            do_rotary=1,
+        )
+        presents += own
+        x, h = added(x, b.linear(attended, "o", width, width))
+        gate = b.linear(h, "gate", width, inner)
+        gated = net.Mul(net.Mul(gate, net.Sigmoid(gate)), b.linear(h, "up", width, inner))
+        x, h = added(x, b.linear(gated, "down", inner, width))
+    return net.model(b.linear(h, "logits", width, _VOCABULARY), *presents)

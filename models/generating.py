@@ -19,6 +19,12 @@ def tables(rows: int, features: int, dtype: Any = np.float32) -> list[np.ndarray
     return [np.cos(angles).astype(dtype), np.sin(angles).astype(dtype)]
 
 
+def counts_of(net: Net, mask: str) -> tuple[str, str]:
+    """GroupQueryAttention's last positions and total length, as GenAI's builder works them out."""
+    last = net.cast(net.Sub(net.ReduceSum(mask, [1], keepdims=0), 1), np.int32)
+    return last, net.cast(net.size(mask, 1), np.int32)
+
+
 def grouped_node(
     heads: int = 4,
     kv_heads: int = 2,
@@ -30,10 +36,11 @@ def grouped_node(
     dtype: Any = np.float32,
     cache: Any = None,
     more: dict[int, Any] | None = None,
+    masked: bool = False,
     **attributes: Any,
 ) -> onnx.ModelProto:
     """One GroupQueryAttention. `more` has inputs by their places: a constant, None to leave one
-    out, or the arguments of `Net.input`."""
+    out, or the arguments of `Net.input`. If `masked`, the total length is that of a mask."""
     net = Net(21, dtype)
     counts = {"q": heads + 2 * kv_heads} if packed else {"q": heads, "k": kv_heads, "v": kv_heads}
     inputs: dict[int, Any] = {
@@ -42,6 +49,8 @@ def grouped_node(
     for index, name in ((3, "past_key"), (4, "past_value")):
         inputs[index] = name, ["batch", kv_heads, "past", size], cache
     inputs |= {5: ("last", ["batch"], np.int32), 6: ("total", [], np.int32)}
+    if masked:
+        inputs[6] = net.cast(net.size(net.input("mask", ["batch", "total"], np.int64), 1), np.int32)
     if rotated:
         inputs[7], inputs[8] = tables(table_rows, rotated, dtype)
     inputs |= more or {}
@@ -74,8 +83,7 @@ def genai_decoder(layers: int = 2, vocabulary: int = 64) -> tuple[onnx.ModelProt
         4 * weight(vocabulary, width), net.input("input_ids", ["batch", "new"], np.int64)
     )
     mask = net.input("attention_mask", ["batch", "total"], np.int64)
-    last = net.cast(net.Sub(net.ReduceSum(mask, [1], keepdims=0), 1), np.int32)
-    total, rotary = net.cast(net.size(mask, 1), np.int32), [*map(net.weight, tables(context, size))]
+    (last, total), rotary = counts_of(net, mask), [*map(net.weight, tables(context, size))]
     outputs = []
     for layer in range(layers):
         names = [f"{layer}.{kind}" for kind in ("key", "value")]

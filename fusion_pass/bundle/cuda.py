@@ -20,7 +20,7 @@ from fusion_pass.formats.onnx.op import in_view
 from fusion_pass.formats.onnx.view import read_view
 from fusion_pass.graph.names import NATIVE_OP
 from fusion_pass.graph.shapes.sizes import Size, divide
-from fusion_pass.graph.view import BOOL, Array, DType, Node, Unknown, Value
+from fusion_pass.graph.view import INT64, Array, DType, Node, Unknown, Value
 from fusion_pass.kernels.cuda.driver import nvrtc_release
 from fusion_pass.kernels.cuda.offline import SHARED_MEMORY, compile_into, variants
 from fusion_pass.op.attention import Action, Attention, Layout, Operand, Term
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     import onnx
 
 FOLDER = "cuda-kernels"  # kernels/cuda/cache.cpp looks for it beside the library
-_LENGTHS = (1, 2, 4096)  # one of each kind that the kernel tells apart
+_LENGTHS = (1, 2, 1000, 4096)  # one of each kind that the kernel tells apart
 _GROUPS = (1, 32, 64)  # likewise
 
 
@@ -93,7 +93,7 @@ def _calls(node: Node) -> Iterator[Attention[Array]]:
         queries = keys = _sizes(node, attention.slots)[3]
     lengths = _choices(None if attention.has_cache else keys, _LENGTHS)
     group = divide(heads, value_heads if key_heads == 1 else key_heads)
-    dtype = _dtype(attention.query.tensor)
+    dtype = _dtype(query := attention.query.tensor)
     has_rows = any(_sizes(node, x)[2] != 1 for x in attention.extras)
     rows = _choices(None if queries == 1 and has_rows else queries, _LENGTHS)
     for count, i, j in product(_choices(group, _GROUPS), rows, lengths):
@@ -104,17 +104,21 @@ def _calls(node: Node) -> Iterator[Attention[Array]]:
             shape = [1 if own == 1 else n for own, n in zip(_sizes(node, x), full, strict=True)]
             return _blank(shape, _dtype(x))
 
+        call = replace(attention, slots=None).map(stand_in)
+        if call.last is not None:
+            last = _blank((1, 1, 1, 1), call.last.dtype)
+            call = call.spelled_out(last, last, last)
         call = replace(
-            replace(attention, slots=None).map(stand_in).without_step(),
+            call.without_step(),
             output=Layout(),
             query=Operand(_blank((1, count, 1 if queries == 1 else i, depth), dtype)),
-            key=Operand(_blank((1, 1, j, depth), dtype)),
-            value=Operand(_blank((1, 1, j, width), dtype)),
+            key=Operand(_blank((1, 1, j, depth), _dtype(attention.past_key or query))),
+            value=Operand(_blank((1, 1, j, width), _dtype(attention.past_value or query))),
+            lengths=call.lengths,
         )
-        if attention.lengths is None:
-            yield call
-        if attention.lengths or attention.slots:  # kernels/cuda/call.cpp turns them into a mask
-            term = Term(mask=_blank((1, 1, 1, j), BOOL), action=Action.REPLACE, fill=-np.inf)
+        yield call
+        if attention.slots:  # unless every token is there, they are a mask
+            term = Term(mask=_blank((1, 1, 1, j), INT64), action=Action.REPLACE, fill=-np.inf)
             yield replace(call, terms=(*call.terms, term))
 
 

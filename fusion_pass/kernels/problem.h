@@ -7,7 +7,7 @@ namespace fusion_pass {
 
 using Index = std::int64_t;
 
-enum class Type { f32, f16, bf16, boolean, i64, i8 };
+enum class Type { f32, f16, bf16, boolean, i64, i8, i32 };
 enum class Precision { fp32, fast, bf16, fp16, int8 };
 
 // What a term does with its fill value. The numbers are stored in models.
@@ -33,6 +33,7 @@ constexpr Index bytes_of(Type type) {
     case Type::bf16:
       return 2;
     case Type::f32:
+    case Type::i32:
       return 4;
     case Type::i64:
       return 8;
@@ -55,6 +56,20 @@ struct View {
   }
   Index integer(Index batch, Index index = 0) const {
     return *reinterpret_cast<const Index*>(row(batch, 0, index));
+  }
+
+  // The operand `last`, the only one of int32, stands in for lengths, starts, offsets and
+  // positions.
+  bool is_last() const { return type == Type::i32; }
+  Index length(Index batch) const {
+    if (!is_last()) return integer(batch);
+    const Index last = *reinterpret_cast<const int*>(row(batch, 0, 0));
+    return last + (last >= 0);
+  }
+  Index start(Index batch, Index new_rows) const {
+    if (!is_last()) return integer(batch);
+    const Index before = length(batch) - new_rows;
+    return before > 0 ? before : 0;
   }
 };
 
@@ -96,7 +111,7 @@ struct Problem {
       if (terms[t].action == Action::zero) return true;
     return false;
   }
-  Index keys_of(Index entry) const { return lengths ? lengths.integer(entry) : keys; }
+  Index keys_of(Index entry) const { return lengths ? lengths.length(entry) : keys; }
   bool has_no_output() const { return !batch || !group || !queries || !value_size; }
 };
 

@@ -19,25 +19,30 @@ struct Move {
   Extent size;
   Index rows, start = 0, heads_per_scale = 1;
   bool rotates = false;
-  enum Packing { keeps, unpacks, packs } packing = keeps;  // by the slots; `size` is the padded one
 
   bool is_in_place() const { return size.past_rows && past.data == to.data; }
-  Index start_of(Index entry) const { return starts ? starts.integer(entry) : start; }
+  Index start_of(Index entry) const { return starts ? starts.start(entry, size.rows) : start; }
   Index written_rows() const { return is_in_place() ? size.rows : rows; }
 };
 
-struct Step {
-  View past_key, past_value, present_key, present_value, key_scales, value_scales;
-  View extent, starts, cos, sin, positions;
-  View slots;  // with packed tokens: for each place in the padded batch, its row or -1
-  bool has_cache = false, clears = false, interleaved = false;
-  bool pairs_share = false;  // the tables have one column for each pair of features
+struct Rotation {
+  View cos, sin, positions;
   Index rotated = 0, table_rows = 0;
-  Extent query, key, value;
+  bool interleaved = false;
+  bool pairs_share = false;  // the tables have one column for each pair of features
 
-  Index position(Index entry, Index row) const {
+  Index position(Index entry, Index row, Index new_rows) const {
+    if (positions.is_last()) return positions.start(entry, new_rows) + row;
     return positions ? positions.integer(entry, row) : row;
   }
+};
+
+struct Step : Rotation {
+  View past_key, past_value, present_key, present_value, key_scales, value_scales;
+  View extent, last, starts;
+  View slots;  // with packed tokens: for each place in the padded batch, its row or -1
+  bool has_cache = false, clears = false;
+  Extent query, key, value;
 };
 
 // In `problem`, the key and the value are the new ones, but `keys` counts the cache's too. With

@@ -23,7 +23,7 @@ MAX_INDEXED = 3  # terms with labels or a table
 ABSORBING = -1e30  # adding this to a score gives the same as putting it in the score's place
 STEP_FIELDS = frozenset(
     {"rotated", "interleaved", "cos", "sin", "positions", "past_key", "past_value", "cache"}
-    | {"key_scales", "value_scales", "extent", "starts", "lengths", "clears", "slots"}
+    | {"key_scales", "value_scales", "extent", "starts", "lengths", "last", "clears", "slots"}
 )
 
 
@@ -155,9 +155,10 @@ class Attention(Generic[T]):
     cache: Layout = Layout()
     key_scales: T | None = None  # of an int8 cache
     value_scales: T | None = None
-    extent: T | None = None  # its length is the number of keys, if that is not past + new
+    extent: T | None = None  # its last size is the number of keys, if that is not past + new
     starts: T | None = None  # where each sequence's new rows go, if they are not the last keys
     lengths: T | None = None  # how many of the keys each sequence has, if not all
+    last: T | None = None  # each sequence's last position, which stands for both, and for more
     clears: bool = False  # a present that is not the past's buffer gets zeros after a length
 
     # Q, K, V and the output may hold only some tokens of a padded batch, as one long sequence.
@@ -177,6 +178,14 @@ class Attention(Generic[T]):
         """With no rotation, cache or packing. The caller puts what they give in their place."""
         changes: dict[str, Any] = {x.name: x.default for x in fields(self) if x.name in STEP_FIELDS}
         return replace(self, **changes)
+
+    def spelled_out(self, starts: T, lengths: T, positions: T) -> Attention[T]:
+        """With what `last` stands for in its place."""
+        terms = (replace(x, from_end=False, offset=starts) if x.from_end else x for x in self.terms)
+        own = positions if self.rotated and self.positions is None else self.positions
+        return replace(
+            self, last=None, starts=starts, lengths=lengths, positions=own, terms=tuple(terms)
+        )
 
     @property
     def outputs(self) -> list[str]:

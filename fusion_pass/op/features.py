@@ -30,7 +30,7 @@ INDEXED = frozenset(
 )
 TERMS = VERSION_1 | INDEXED | {"zero"}
 # What op/step.py does before the attention.
-STEP = STEP_FIELDS | {"first_head", "heads", "int8"}
+STEP = STEP_FIELDS | {"first_head", "heads", "int8", "int32"}
 
 
 def settings(holder: Any) -> dict[str, Any]:

@@ -34,6 +34,7 @@ def after_step(op: Attention[Array]) -> tuple[Attention[Array], list[Array]]:
     if not op.has_step:
         return op, []
     query, key, value = map(logical, op.matrices)
+    op = without_last(op, query.shape[2])
     terms, presents = op.terms, []
     if op.rotated:
         query, key = _rotated(op, query), _rotated(op, key)
@@ -47,6 +48,15 @@ def after_step(op: Attention[Array]) -> tuple[Attention[Array], list[Array]]:
         terms = (*terms, Term(mask=op.slots >= 0, action=Action.REPLACE, fill=-np.inf))
     plain = replace(op.without_step(), terms=terms)
     return replace(plain, query=Operand(query), key=Operand(key), value=Operand(value)), presents
+
+
+def without_last(op: Attention[Array], new: int) -> Attention[Array]:
+    """With the counts that `last` stands for, given so many new tokens."""
+    if op.last is None:
+        return op
+    lengths = op.last.astype(np.int64).reshape(-1, 1, 1, 1) + 1
+    starts = np.maximum(lengths - new, 0)
+    return op.spelled_out(starts, lengths, starts + np.arange(new)[:, None])
 
 
 def _rotated(op: Attention[Array], x: Array) -> Array:
@@ -76,7 +86,7 @@ def _cached(
 ) -> tuple[Array, Array, Array]:
     """The rows that are attended to, the stored present, and a mask of each sequence's own keys."""
     old, (batch, heads, count, width) = logical(Operand(past, op.cache)), new.shape
-    keys = old.shape[2] + count if op.extent is None else op.extent.size
+    keys = old.shape[2] + count if op.extent is None else op.extent.shape[-1]
     starts, lengths = (
         np.broadcast_to(otherwise if given is None else given.ravel(), batch)
         for given, otherwise in ((op.starts, keys - count), (op.lengths, keys))

@@ -10,11 +10,11 @@ from itertools import product
 import numpy as np
 
 from fusion_pass.graph.recipes import recipe
-from fusion_pass.graph.recipes.expressions import BATCH, HEAD, KEY, QUERY, Algebra
+from fusion_pass.graph.recipes.expressions import BATCH, HEAD, KEY, QUERY, TRUE, Algebra
 from fusion_pass.graph.recipes.recipe import Recipe
 from fusion_pass.graph.shapes.facts import Facts, vanishes_with
 from fusion_pass.graph.shapes.sizes import Shape, Size
-from fusion_pass.graph.view import FLOAT32
+from fusion_pass.graph.view import FLOAT32, INT64
 from fusion_pass.op.attention import Action, Attention, Operand, Term
 from fusion_pass.op.decomposition import number
 from fusion_pass.op.layouts import logical, stored, with_four_axes
@@ -29,8 +29,13 @@ def unfolded(facts: Facts, op: Attention[Recipe]) -> tuple[Attention[Recipe], li
     is the same."""
     if not op.has_step:
         return op, []
-    algebra, terms, presents = Algebra(facts), op.terms, []
+    algebra = Algebra(facts)
     query, key, value = (logical(facts, x) for x in op.matrices)
+    if op.last:
+        starts, lengths = span_of(algebra, op.last, query.shape[_ROW])
+        places = algebra("Add", starts, recipe.positions(QUERY, query.shape[_ROW]))
+        op = op.spelled_out(starts, lengths, places)
+    terms, presents = op.terms, []
     if op.rotated:
         query, key = (_rotated(algebra, op, x) for x in (query, key))
     if op.past_key and op.past_value:
@@ -48,6 +53,22 @@ def unfolded(facts: Facts, op: Attention[Recipe]) -> tuple[Attention[Recipe], li
         terms = (*terms, Term(mask=is_present(op.slots), action=Action.REPLACE, fill=-np.inf))
     plain = replace(op.without_step(), terms=terms)
     return replace(plain, query=Operand(query), key=Operand(key), value=Operand(value)), presents
+
+
+def extent_of(keys: Size) -> Recipe:
+    """The op's extent. It has no elements, so a GPU has nothing to fill."""
+    return recipe.expand(TRUE, [0, keys])
+
+
+def span_of(algebra: Algebra, last: Recipe, new: Size) -> tuple[Recipe, Recipe]:
+    """The starts and the lengths of sequences that end at `last`."""
+    last = recipe.reshape(recipe.cast(last, INT64), (last.shape[-1], 1, 1, 1))
+    # A negative number stays one, so that it is rejected.
+    is_negative = algebra("Less", last, recipe.size(0))
+    lengths = algebra("Where", is_negative, last, algebra("Add", last, recipe.size(1)))
+    rows = recipe.size(new)
+    real = algebra("Where", algebra("Less", lengths, rows), lengths, rows)
+    return algebra("Sub", lengths, real), lengths
 
 
 def output_shapes(facts: Facts, op: Attention[Shape]) -> list[Shape]:
@@ -69,6 +90,7 @@ def _sizes(facts: Facts, op: Attention[Shape]) -> list[list[Size]]:
     divide = partial(facts.quotient, exact=True)
     sizes = [x.layout.logical(x.tensor, divide) for x in op.matrices]
     tables = [op.cos, op.sin] if op.positions is None else [op.positions]
+    tables = [] if op.last is not None else tables
     for own, table, axis in product(sizes[:2], filter(None, tables), (BATCH, _ROW)):
         own[axis] = facts.stretched([own[axis], (1, 1, 1, *table)[-4:][axis]])
     for own, past in zip(sizes[1:], (op.past_key, op.past_value), strict=True):

@@ -10,13 +10,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from fusion_pass.errors import OptionError
-from fusion_pass.graph.recipes import recipe
-from fusion_pass.graph.recipes.expressions import TRUE
 from fusion_pass.graph.shapes.sizes import Size, sources
 from fusion_pass.graph.view import Graph, Node, Value
 from fusion_pass.match.layouts.axes import RESHAPES
 from fusion_pass.match.site import Site
 from fusion_pass.op.layouts import sizes_of
+from fusion_pass.op.step import extent_of
 
 _MOVES = RESHAPES | {"Cast", "Concat", "Gather", "Slice", "Split", "Transpose"}
 
@@ -58,7 +57,7 @@ def in_place(graph: Graph, sites: Sequence[Site]) -> tuple[list[Site], InPlace |
     for output in graph.outputs:
         if output not in lengths and _grows_from_an_input(output):
             raise cannot(f'"{output.name}" is a cache that no fused site holds')
-    extent = recipe.expand(TRUE, [total])
+    extent = extent_of(total)
     changed = {x.anchor: replace(x, attention=replace(x.attention, extent=extent)) for x in growing}
     return [changed.get(site.anchor, site) for site in sites], InPlace(mask, lengths)
 

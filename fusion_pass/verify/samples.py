@@ -63,7 +63,7 @@ class Sampler:
         # GroupQueryAttention may read outside its tensors if their lengths do not fit together,
         # and a cache in place takes the mask's length for the tokens' number.
         self._is_strict = any(node.op == GROUPED for node in graph.all_nodes()) or any(
-            site.attention.extent and not site.attention.starts for site in sites
+            op.extent and not (op.starts or op.last) for op in (site.attention for site in sites)
         )
         pasts = {past for node in graph.all_nodes() for past in counts.pasts_of(node)}
         self._past_axes = {(x, 2) for x in self.inputs if pasts.intersection(copies_of(x))}

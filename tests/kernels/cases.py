@@ -250,6 +250,14 @@ def random_step(seed, dtype=None):
     causal = Term(
         right=0, left=pick(None, 30), offset=op.starts, from_end=op.starts is None, fill=-np.inf
     )
-    return replace(
+    op = replace(
         op, past_key=key, past_value=value, cache=layout, terms=pick((), (causal,), (causal,))
     )
+    if op.starts is None or pick(True, False):
+        return op
+    if op.rotated:
+        cos, sin = rng.uniform(-0.7, 0.7, (2, keys + 9, width)).astype(dtype)
+        op = replace(op, cos=cos, sin=sin)
+    terms = tuple(replace(x, offset=None, from_end=True) for x in op.terms)
+    last = np.where(op.starts, op.starts + new, op.lengths.clip(1)).ravel().astype(np.int32) - 1
+    return replace(op, starts=None, lengths=None, last=last, terms=terms)

@@ -6,15 +6,10 @@ import numpy as np
 import pytest
 
 from fusion_pass.op import reference
-from fusion_pass.op.attention import Attention, Layout, Operand
+from fusion_pass.op.attention import Attention, Layout, Operand, Term
 from tests.kernels.cases import random_step
 from tests.kernels.harness import OUTPUT_ROUNDING, BoundOp, error_bound, forced, is_cuda
 from tests.support import normal
-
-
-def without_nan(attention):
-    """On CUDA a hidden row of V may be read, as docs/cuda.md says."""
-    return attention.map(lambda x: np.where(x == x, x, np.zeros((), x.dtype)))
 
 
 def assert_step_matches(attention, isa, threads, *, shared):
@@ -33,7 +28,8 @@ def assert_step_matches(attention, isa, threads, *, shared):
     if presents:  # a tie may round either way, so the attention is judged on the kernel's own cache
         none = Operand(np.zeros((*plain.key.tensor.shape[:2], 0, plain.key.tensor.shape[3])))
         keys = np.ones(plain.key.tensor.shape[2], bool)
-        own = replace(attention, key=none, value=none, extent=keys, starts=None, clears=False)
+        spelled = reference.without_last(attention, plain.query.tensor.shape[2])
+        own = replace(spelled, key=none, value=none, extent=keys, starts=None, clears=False)
         plain, _ = reference.after_step(
             replace(own, past_key=got["present_key"], past_value=got["present_value"])
         )
@@ -41,7 +37,7 @@ def assert_step_matches(attention, isa, threads, *, shared):
     like = replace(plain, query=Operand(plain.query.tensor.astype(dtype)))
     like = (
         replace(like, precision={"float32": "fp32", "float16": "fp16"}.get(dtype.name, "bf16"))
-        if is_cuda(isa)
+        if is_cuda(isa) and like.precision != "int8"
         else like
     )
     np.testing.assert_allclose(
@@ -57,7 +53,7 @@ def assert_step_matches(attention, isa, threads, *, shared):
 @pytest.mark.parametrize("first", range(0, 120, 20))
 def test_random_steps_match_the_reference_apart_and_in_place(isa, first):
     for seed in range(first, first + (4 if is_cuda(isa) else 20)):
-        attention = without_nan(random_step(seed)) if is_cuda(isa) else random_step(seed)
+        attention = random_step(seed)
         assert_step_matches(attention, isa, 1 + seed % 5, shared=False)
         _, presents = reference.after_step(attention)
         if presents and presents[0].shape == attention.past_key.shape:
@@ -84,9 +80,25 @@ def step(**changes):
 SHAPES = [(2, 4, 2, 16), (2, 2, 8, 16), (2, 2, 8, 16)]
 
 
-def test_in_place_only_the_new_rows_are_written():
+def test_last_stands_for_the_starts_the_lengths_the_positions_and_the_offset(isa):
+    causal = Term(right=0, fill=-np.inf)
+    long = replace(step(), terms=(replace(causal, offset=step().starts),))
+    counts = dict.fromkeys(("starts", "lengths", "positions"))
+    terms = (replace(causal, from_end=True),)
+    short = replace(
+        long, **counts, last=np.int32([5, 3]), terms=terms, extent=np.ones((0, 6), bool)
+    )
+    with forced(isa):
+        want, got = (BoundOp(x, SHAPES, shared=True).run() for x in (long, short))
+    for name in long.outputs:
+        assert np.array_equal(got[name], want[name])
+    assert np.array_equal(reference.attend(short), reference.attend(long))
+
+
+def test_in_place_only_the_new_rows_are_written(isa):
     attention = step()
-    got = BoundOp(attention, SHAPES, shared=True).run()
+    with forced(isa):
+        got = BoundOp(attention, SHAPES, shared=True).run()
     changed = (got["past_key"] != attention.past_key).any(axis=(1, 3))
     assert [np.flatnonzero(row).tolist() for row in changed] == [[4, 5], [2, 3]]
 
@@ -126,6 +138,8 @@ def test_a_number_out_of_range_gives_an_error_and_writes_nothing(changes, messag
             {"rotated": 18, "cos": normal(7, 9), "sin": normal(7, 9)},
             "fewer features than are to be rotated",
         ),
+        ({"last": np.int32([5, 3])}, "last .* is given with starts or lengths"),
+        ({"starts": None, "lengths": None, "last": np.int32([5, 3, 1])}, "last .* has 3 columns"),
         ({"rotated": 0}, "cos .* is given, but nothing is rotated"),
         ({"starts": np.zeros((3, 1, 1, 1), int)}, "starts .* has 3 batch entries"),
         ({"starts": None, "extent": np.ones(1, bool)}, "a total of 1 keys does not fit 2 new"),
@@ -150,6 +164,4 @@ def test_an_empty_past_may_have_any_other_sizes(isa):
 def test_every_mode_takes_a_cache(isa, precision):
     for seed in range(1 if is_cuda(isa) else 12):
         attention = replace(random_step(seed, np.float32), precision=precision)
-        assert_step_matches(
-            without_nan(attention) if is_cuda(isa) else attention, isa, 2, shared=False
-        )
+        assert_step_matches(attention, isa, 2, shared=False)

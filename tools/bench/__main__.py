@@ -169,9 +169,23 @@ def cuda_models(arguments: argparse.Namespace) -> None:
     cuda_whole.report(arguments.rounds, arguments.only)
 
 
+def cuda_steps(arguments: argparse.Namespace) -> None:
+    """decoding in the CUDA provider, against GroupQueryAttention: one step, and a whole decoder"""
+    from tools.bench import cuda_steps
+
+    cuda_steps.report(arguments.rounds, arguments.only)
+
+
+def cuda_scores(arguments: argparse.Namespace) -> None:
+    """the modes fp32 and int8 and cuDNN, on random Q and K and on a trained model's"""
+    from tools.bench import cuda_scores
+
+    cuda_scores.report(arguments.rounds)
+
+
 def main() -> None:
     on_cpu = kernels, precision, models, packing, masks, steps, generation, scaling, targets, orders
-    elsewhere = endurance, gpu, openvino, cuda, cuda_models
+    elsewhere = endurance, gpu, openvino, cuda, cuda_models, cuda_steps, cuda_scores
     parts = {part.__name__.replace("_", "-"): part for part in (*on_cpu, *elsewhere)}
     parser = argparse.ArgumentParser("python -m tools.bench", description=__doc__)
     parser.add_argument(

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from itertools import chain
 
 import numpy as np
 import torch
 
+import fusion_pass
 from fusion_pass.verify.compare import difference
 from models.full_sized import decoder, encoder
 from tools.bench.cuda_timing import Session, medians, on_device
@@ -31,7 +33,9 @@ def _padded_feed(batch: int, length: int) -> dict[str, torch.Tensor]:
 def _rows(name: str, rounds: int) -> Iterator[list[str]]:
     build, width, dtypes, shapes = _MODELS[name]
     for dtype in dtypes:
-        sessions = [Session(model) for model in conversions(build(dtype), "fp16")]
+        source = build(dtype)
+        packed = fusion_pass.fuse(source, verify=False, unspecified_padding=True).model
+        sessions = [Session(model) for model in chain(conversions(source, "fp16"), [packed])]
         for batch, length in shapes:
             feed = _padded_feed(batch, length)
             outputs = [on_device(np.zeros((batch, length, width), dtype)) for _ in sessions]
@@ -51,6 +55,6 @@ def _rows(name: str, rounds: int) -> Iterator[list[str]]:
 
 def report(rounds: int, only: list[str]) -> None:
     print(f"{torch.cuda.get_device_name()}. Times are in ms, by the wall clock.\n")
-    headings = ["Model", "Type", "Inputs", "Original", *TARGETS, "Difference"]
+    headings = ["Model", "Type", "Inputs", "Original", *TARGETS, "native, packed", "Difference"]
     names = [name for name in _MODELS if not only or name in only]
     print_table(headings, (row for name in names for row in _rows(name, rounds)))

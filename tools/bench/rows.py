@@ -60,6 +60,8 @@ CUDA_ROWS = (
     Row("audio", 8, 12, 12, 1500, 1500, 64),
     Row("alibi", 4, 32, 32, 2048, 2048, 128, causal=True, alibi=True),
     Row("causal", 4, 32, 8, 4096, 4096, 128, causal=True),
+    Row("short-causal", 16, 12, 12, 512, 512, 64, causal=True),
+    Row("decode-1", 1, 32, 8, 1, 2048, 128),
     Row("decode", 8, 32, 8, 1, 8192, 128),
 )
 

@@ -21,11 +21,14 @@ from tools.bench.turns import medians
 # The batch, heads, KV heads, head size and past.
 ROWS = [(1, 32, 8, 128, 4096), (1, 32, 8, 128, 32768), (8, 32, 8, 128, 4096), (1, 9, 3, 64, 4096)]
 _COLD = 512 << 20  # so many bytes of caches take turns, so that each comes from memory
-_INT8 = {"kv_cache_bit_width": 8, "k_quant_type": "PER_TENSOR", "v_quant_type": "PER_TENSOR"}
+INT8 = {
+    **{"cache": np.int8, "more": dict.fromkeys((12, 13), np.float32([0.03]))},
+    **{"kv_cache_bit_width": 8, "k_quant_type": "PER_TENSOR", "v_quant_type": "PER_TENSOR"},
+}
 _TYPES = {
     "float32": {},
     "float16": {"dtype": np.float16},
-    "int8": {"cache": np.int8, "more": dict.fromkeys((12, 13), np.float32([0.03])), **_INT8},
+    "int8": INT8,
 }
 
 

@@ -29,8 +29,8 @@ void check_indices(const Call& call, const Move& move) {
     require_within("the cache's row for the first new token", move.start_of(b),
                    std::min(size.past_rows, move.rows - size.rows), b);
     for (Index i = 0; move.rotates && step.positions && i < size.rows; ++i)
-      require_within("a position in the rotary tables", step.position(b, i), step.table_rows - 1,
-                     b);
+      require_within("a position in the rotary tables", step.position(b, i, size.rows),
+                     step.table_rows - 1, b);
   }
 }
 

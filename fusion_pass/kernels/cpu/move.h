@@ -44,7 +44,8 @@ inline void write_fresh_row(const Step& step, const Move& move, Index batch, Ind
     return void(std::memcpy(to, from.data, move.size.columns * bytes_of(type)));
   pack_rows(from, 1, scratch, 0);
   if (move.rotates) {
-    const Index at = step.position(batch, row), columns = step.rotated >> step.pairs_share;
+    const Index at = step.position(batch, row, move.size.rows),
+                columns = step.rotated >> step.pairs_share;
     const Index width = round_up(move.size.columns, kLanes);
     rotate(step, scratch, table_row(step.cos, batch, at, columns, scratch + width),
            table_row(step.sin, batch, at, columns, scratch + 2 * width));

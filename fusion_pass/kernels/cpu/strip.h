@@ -81,7 +81,7 @@ struct Strip {
     for (int t = 0; t < p.term_count; ++t) {
       const int own = p.terms[t].indexing;
       if (own >= 0) indexings[own].bind(p.indexings[own], rows);
-      terms[t].bind(p.terms[t], rows, own < 0 ? nullptr : indexings + own);
+      terms[t].bind(p.terms[t], rows, own < 0 ? nullptr : indexings + own, p.queries);
       hull = terms[t].trim(hull);
     }
     if (hull.empty()) hull = {0, 0};

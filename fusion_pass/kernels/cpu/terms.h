@@ -23,7 +23,8 @@ struct Effect {
 
 class StripTerm {
  public:
-  void bind(const Term& term, const StripRows& strip, const StripIndexing* indexing) {
+  void bind(const Term& term, const StripRows& strip, const StripIndexing* indexing,
+            Index queries) {
     term_ = &term;
     indexing_ = indexing;
     lanes_ = strip.lanes();
@@ -33,7 +34,9 @@ class StripTerm {
     sloped_ = false;
     least_slope_ = kInfinity, most_slope_ = -kInfinity;
     for (int i = 0; i < lanes_; ++i) {
-      const Index offset = term.offset ? load<Index>(strip.in(term.offset, i)) : 0;
+      const Index offset = term.offset.is_last() ? term.offset.start(strip.batch, queries)
+                           : term.offset         ? load<Index>(strip.in(term.offset, i))
+                                                 : 0;
       bands_.diagonal[i] =
           strip.query[i] + term.shift + larger(-kUnbounded / 2, smaller(offset, kUnbounded / 2));
       least = smaller(least, bands_.diagonal[i]);

@@ -24,16 +24,25 @@ struct Grid {
   int section;  // so many units, whose K and V fit the L2 cache, take their turns together
 };
 
+// A query's product with a key is that of their integers times their steps, plus `centre`.
+struct alignas(16) RoundedQuery {
+  float step, centre, squares;
+};
+
 struct Arguments {
   Problem problem;
   Grid grid;
   float any_score;  // a bound on the scores that needs no look at Q and K
+  int tokens;       // the rows of packed matrices
   // The survey's results, which are null if it did not run.
   Summaries summaries[kMaxTerms];
   float* key_norms;  // [batch][kv_heads][key_tiles]; infinite where it was not worth finding
   int* claimed;      // the items that blocks have taken beyond their first
   // Each split's unnormalised output [rows][splits][value_size], and its maximum and sum.
   float *partials, *statistics;
+  // With 8-bit Q and K. The keys' steps are [batch][kv_heads][key_tiles][a tile's keys].
+  RoundedQuery* rounded_queries;
+  float* key_steps;
 };
 
 struct alignas(128) TensorMap {
@@ -44,8 +53,23 @@ struct TensorMaps {
   TensorMap query, key, value;
 };
 
-static_assert(sizeof(Arguments) + sizeof(TensorMaps) + alignof(TensorMaps) <= 4096,
+// The part of a call's step that the decoding kernel takes itself.
+struct DecodingStep {
+  Rotation rotation;
+  bool rotates_queries = false;
+  View key, value;  // new rows, for a cache that is in place
+  View key_scales, value_scales, starts;
+  Index new_rows = 0, start = 0, latest_start = 0;
+};
+
+static_assert(sizeof(Arguments) + sizeof(TensorMaps) + alignof(TensorMaps) <= 4096 &&
+                  sizeof(Arguments) + sizeof(DecodingStep) <= 4096,
               "the most that a kernel may be passed");
+
+// Q and K, and their 8-bit copies.
+struct Quantising {
+  View query, key, rounded_query, rounded_key;
+};
 
 // Q, K and V, each as one run of floats and its 16-bit copy.
 struct Conversion {
@@ -56,13 +80,11 @@ struct Conversion {
   } tensors[3];
 };
 
-// Moves that do not depend on each other, and perhaps a mask of [batch][keys] for the lengths or
-// the slots.
+// Moves that do not depend on each other.
 struct Moves {
   Step step;
   View lengths;
-  Index batch, keys;
-  char* mask = nullptr;
+  Index keys;
   int count = 0;
   Move list[3] = {};
 };

@@ -111,6 +111,12 @@ void launch(const Launch& launch, Stream stream, bool early, const void* first_a
   CALL(cuLaunchKernelEx, &config, launch.function, arguments, static_cast<void**>(nullptr));
 }
 
+bool is_being_captured(Stream stream) {
+  int status = 0;
+  CALL(cuStreamIsCapturing, stream, &status);
+  return status;
+}
+
 void fill_with_zeros(const void* data, Index bytes, Stream stream) {
   CALL(cuMemsetD8Async, data, std::uint8_t{0}, bytes, stream);
 }

@@ -38,6 +38,8 @@ struct Launch {
 void launch(const Launch& launch, Stream stream, bool early, const void* first_argument,
             const void* second_argument = nullptr);
 
+bool is_being_captured(Stream stream);  // into a CUDA graph
+
 void fill_with_zeros(const void* data, Index bytes, Stream stream);
 
 // Describes a 16-bit tensor to the copy engine, which moves panels of `tile_rows` rows.

@@ -24,9 +24,12 @@ const Kernels& Gpu::kernels(const Variant& variant) {
   const std::lock_guard lock(entry.loading);
   if (!entry.kernels.attend) {
     const Module module = load(variant);
-    entry.kernels = {find_function(module, "convert"), find_function(module, "survey"),
+    entry.kernels = {find_function(module, "convert"),
+                     find_function(module, "quantise"),
+                     find_function(module, "survey"),
                      find_function(module, "attend", variant.tiling.shared_bytes),
-                     find_function(module, "merge"), find_function(module, "move")};
+                     find_function(module, "merge"),
+                     find_function(module, "move")};
   }
   return entry.kernels;
 }

@@ -10,7 +10,7 @@
 namespace fusion_pass::cuda {
 
 struct Kernels {
-  Function convert, survey, attend, merge, move;
+  Function convert, quantise, survey, attend, merge, move;
 };
 
 class Gpu {

@@ -57,9 +57,11 @@ FUSION_PASS_EXPORT const char* FusionPassCudaVariants(const Problem* problem, in
   return guarded([&] {
     if (problem_bytes != sizeof(Problem))
       throw std::runtime_error("the kernel library is from another release of fusion-pass");
+    Problem p = *problem;
+    drop_idle_terms(p);
     for (const bool tf32 : {true, false}) {
-      const Features features = features_of(*problem, tf32);
-      for (const Tiling& tiling : tilings(features, sizes_of(*problem), *limits)) {
+      const Features features = features_of(p, tf32, *limits);
+      for (const Tiling& tiling : tilings(features, sizes_of(p), *limits)) {
         const Variant variant{features, tiling};
         receive(&variant, sizeof variant);
       }

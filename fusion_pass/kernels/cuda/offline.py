@@ -21,7 +21,7 @@ from fusion_pass.op.features import TERMS, require
 # For each compute capability, the KB of shared memory that one block may have.
 SHARED_MEMORY = {80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 227, 120: 99, 121: 99}
 
-_TYPES = (FLOAT32, *HALVES, np.dtype(np.bool_), np.dtype(np.int64))
+_TYPES = (FLOAT32, *HALVES, *map(np.dtype, (np.bool_, np.int64, np.int8, np.int32)))
 _UNBOUNDED = 2**60  # a band's open side
 _ALIGNED = 256  # an address that is never read
 
@@ -58,8 +58,9 @@ def variants(attention: Attention[Array], capability: int) -> list[bytes]:
     """Those that a call like this may need, whatever its batch and whether TF32 is allowed.
 
     Q, K and V are [batch, heads, sequence, features]. Only the tensors' shapes and types count.
+    It has no step but its lengths, and a cache or slots are where kernels/cuda/call.cpp puts them.
     """
-    require(attention, TERMS, "the CUDA kernel")
+    require(attention, TERMS | {"lengths", "int8", "int32"}, "the CUDA kernel")
     shared = SHARED_MEMORY[capability] << 10
     limits = Limits(capability, 1, shared, shared + 1024, 1, capability == 90)
     problem, found = _problem(attention), []
@@ -101,7 +102,8 @@ def _problem(attention: Attention[Array]) -> Any:
     return _Problem(
         *(1, key.shape[1], query.shape[1] // key.shape[1], query.shape[2], key.shape[2]),
         *(query.shape[3], value.shape[3]),
-        *map(_view, (query, key, value, query, attention.scales, attention.sinks, None)),
+        *map(_view, (query, key, value, query, attention.scales, attention.sinks)),
+        _view(attention.lengths),
         *(attention.scale, attention.softcap, attention.nan_guard),
         *(get_args(Precision).index(attention.precision), len(terms)),
         (_Term * MAX_TERMS)(*terms),

@@ -15,6 +15,8 @@ constexpr int kHopperRows[] = {128, 192, 256};
 
 int decode_rows(const Sizes& sizes) { return sizes.group > 32 ? 64 : sizes.group > 16 ? 32 : 16; }
 
+int list_bytes(const Features& f) { return f.term_count ? kListBytes : 0; }
+
 // Equal parts of at most `most`.
 int part_of(int size, int most) { return round_up(ceil_div(size, ceil_div(size, most)), 16); }
 
@@ -53,22 +55,16 @@ struct Stages {
 };
 constexpr Stages kDeepestFirst[] = {{8, 2}, {4, 3}, {3, 2}, {2, 2}, {2, 1}};
 
-bool suits_hopper(const Features& f, const Limits& limits) {
-  const bool zeroes = any_term(f, [](const TermFeatures& term) { return term.zeroes(); });
-  return limits.wgmma && !zeroes && operand_bytes(f.operands) == 2 && f.aligned &&
-         std::max(f.head_size, f.value_size) <= kLargestTile;
-}
-
 // The widest tile of keys that the registers allow, in as many stages as shared memory holds.
 std::optional<Tiling> hopper_tiling(const Features& f, int rows, const Limits& limits) {
   if (!suits_hopper(f, limits)) return {};
-  const int query_row = 2 * round_up(f.head_size, kPanel);  // in bytes
+  const int query_row = round_up(f.head_size * (f.quantised ? 1 : 2), 2 * kPanel);  // in bytes
   const int value_row = 2 * round_up(f.value_size, kPanel);
   Tiling tiling{};
   tiling.path = kHopper;
   tiling.threads = 128 + 2 * rows;  // a warpgroup that feeds, and one for each 64 rows
   tiling.rows = rows;
-  tiling.slice = round_up(f.head_size, 16);
+  tiling.slice = round_up(f.head_size, f.quantised ? 32 : 16);
   tiling.chunk = round_up(f.value_size, 16);
   const bool has_registers_for_128_keys = f.value_size <= 128 && rows <= 192;
   for (tiling.keys = has_registers_for_128_keys ? 128 : 64; tiling.keys >= 64; tiling.keys /= 2) {
@@ -76,7 +72,8 @@ std::optional<Tiling> hopper_tiling(const Features& f, int rows, const Limits& l
       tiling.stages = stages.keys;
       tiling.query_stages = stages.queries;
       tiling.shared_bytes = stages.queries * rows * query_row +
-                            stages.keys * tiling.keys * (query_row + value_row) + kControlBytes;
+                            stages.keys * tiling.keys * (query_row + value_row) + kControlBytes +
+                            kHopperSlots * list_bytes(f);
       if (tiling.shared_bytes <= limits.shared_per_block) return tiling;
     }
   }
@@ -102,7 +99,7 @@ std::optional<Tiling> mma_block(const Features& f, const Sizes& sizes, Tile tile
   tiling.stages = tiling.query_stages = 1;
   const int bytes = operand_bytes(f.operands);
   tiling.shared_bytes = (tiling.rows + tile.keys) * (tiling.slice * bytes + kRowPadding) +
-                        tile.keys * (tiling.chunk * bytes + kRowPadding);
+                        tile.keys * (tiling.chunk * bytes + kRowPadding) + list_bytes(f);
   // A fragment's scores and its output both stay in registers.
   const int most_columns = f.operands == kSplitTf32 ? 192 : 320;
   if (fragments * (tile.keys + tiling.chunk) > most_columns) return {};
@@ -134,13 +131,19 @@ Tiling tiling_for(const Features& f, const Sizes& sizes, const Limits& limits, i
 // Splits the keys while there are too few items to fill the device.
 Index key_splits(const Tiling& tiling, Index items, Index key_tiles, Index slots) {
   const Index most = key_tiles / (tiling.path == kDecode ? 2 : 4);
-  return std::max<Index>(1, std::min({slots / items, most, Index{128}}));
+  return std::max<Index>(1, std::min({slots / items, most, Index{kMostSplits}}));
 }
 
 }  // namespace
 
 bool is_decoding(const Sizes& sizes) {
   return sizes.queries == 1 || sizes.group * sizes.queries <= 2 * decode_rows(sizes);
+}
+
+bool suits_hopper(const Features& f, const Limits& limits) {
+  const bool zeroes = any_term(f, [](const TermFeatures& term) { return term.zeroes(); });
+  return limits.wgmma && !zeroes && operand_bytes(f.operands) == 2 && f.aligned &&
+         std::max(f.head_size, f.value_size) <= kLargestTile;
 }
 
 std::vector<Tiling> tilings(const Features& f, const Sizes& sizes, const Limits& limits) {

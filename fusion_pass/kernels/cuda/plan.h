@@ -28,6 +28,8 @@ struct Plan {
 // With so few rows to a KV head, reading K and V is all the work.
 bool is_decoding(const Sizes& sizes);
 
+bool suits_hopper(const Features& features, const Limits& limits);
+
 // Every tiling that a call may get if its batch, its keys or the multiprocessors were other.
 std::vector<Tiling> tilings(const Features& features, const Sizes& sizes, const Limits& limits);
 

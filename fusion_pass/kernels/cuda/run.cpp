@@ -15,10 +15,10 @@ constexpr int kGraphsTakeEarlyLaunches = 12030;  // the first such driver
 struct Shapes {
   Index query[4], key[4], value[4];
 
-  explicit Shapes(const Problem& p)
-      : query{p.batch, p.kv_heads * p.group, p.queries, p.head_size},
-        key{p.batch, p.kv_heads, p.keys, p.head_size},
-        value{p.batch, p.kv_heads, p.keys, p.value_size} {}
+  Shapes(const Problem& p, Index tokens)
+      : query{p.batch, p.kv_heads * p.group, tokens ? tokens : p.queries, p.head_size},
+        key{p.batch, p.kv_heads, tokens ? tokens : p.keys, p.head_size},
+        value{p.batch, p.kv_heads, key[2], p.value_size} {}
 };
 
 // From the first to the last, with any gaps, as in a cache that is not full.
@@ -43,16 +43,29 @@ struct Scratch {
 
 class Queue {
  public:
-  Queue(const Problem& p, const Features& features, const Plan& plan)
-      : p_(p), features_(features), plan_(plan), shapes_(p) {
-    arguments_.problem = p;
+  Queue(const Job& job, const Features& features, const Plan& plan)
+      : p_(job.problem),
+        step_(job.step),
+        features_(features),
+        plan_(plan),
+        shapes_(p_, job.tokens) {
+    arguments_.problem = p_;
     arguments_.grid = plan.grid;
-    arguments_.any_score = any_score(p, features);
+    arguments_.any_score = any_score(p_, features);
+    arguments_.tokens = static_cast<int>(job.tokens);
+  }
+
+  // It then needs no more scratch memory than before.
+  void split_as(const Plan& smaller) {
+    plan_.grid.splits = smaller.grid.splits, plan_.grid.items = smaller.grid.items;
+    plan_.blocks = smaller.blocks;
+    arguments_.grid = plan_.grid;
   }
 
   void lay_out(Scratch& scratch) {
     const Grid& grid = plan_.grid;
     if (converts()) lay_out_copies(scratch);
+    if (features_.quantised) lay_out_integers(scratch);
     if (needs_survey()) lay_out_survey(scratch);
     if (plan_.tiling.path == kHopper && p_.term_count && grid.key_tiles > 1 &&
         grid.items > plan_.blocks)
@@ -78,12 +91,18 @@ class Queue {
       const Index blocks = std::min<Index>(most / 8 / kConvertThreads + 1, 1 << 16);
       add({kernels.convert, count(blocks), kConvertThreads, 0, 3}, &conversion_);
     }
+    if (features_.quantised) {
+      const Index query_tiles = p_.group * ceil_div(p_.queries, plan_.tiling.keys);
+      const Index blocks = p_.batch * p_.kv_heads * (query_tiles + plan_.grid.key_tiles);
+      add({kernels.quantise, count(blocks), kConvertThreads}, &arguments_, &quantising_);
+    }
     if (survey_blocks_) add({kernels.survey, count(survey_blocks_), kSurveyThreads}, &arguments_);
     const Tiling& tiling = plan_.tiling;
     const TensorMaps maps = tiling.path == kHopper ? tensor_maps() : TensorMaps{};
     add({kernels.attend, count(plan_.blocks), count(tiling.threads), count(tiling.shared_bytes)},
-        &arguments_, &maps);
-    if (plan_.grid.splits > 1) add({kernels.merge, count(rows()), kMergeThreads}, &arguments_);
+        &arguments_, tiling.path == kHopper ? static_cast<const void*>(&maps) : &step_);
+    const Index merging = kMergedColumns * ceil_div(plan_.grid.splits, kMergedSplits);
+    if (plan_.grid.splits > 1) add({kernels.merge, count(rows()), count(merging)}, &arguments_);
   }
 
  private:
@@ -105,6 +124,17 @@ class Queue {
     arguments_.problem.value = copy(p_.value, shapes_.value);
   }
 
+  void lay_out_integers(Scratch& scratch) {
+    const auto copy = [&](const Index(&shape)[4]) {
+      const Index row = plan_.tiling.slice, head = shape[2] * row, entry = shape[1] * head;
+      return View{scratch.take<char>(shape[0] * entry), Type::i8, entry, head, row, 1};
+    };
+    quantising_ = {p_.query, p_.key, copy(shapes_.query), copy(shapes_.key)};
+    arguments_.rounded_queries = scratch.take<RoundedQuery>(rows());
+    arguments_.key_steps =
+        scratch.take<float>(p_.batch * p_.kv_heads * plan_.grid.key_tiles * plan_.tiling.keys);
+  }
+
   // Whether a term may hide tiles that the kernel cannot prove hidden by itself.
   bool needs_survey() const {
     return plan_.worth_surveying &&
@@ -122,9 +152,10 @@ class Queue {
 
   void lay_out_survey(Scratch& scratch) {
     const Grid& grid = plan_.grid;
-    const Index norms = p_.batch * p_.kv_heads * grid.key_tiles;
-    arguments_.key_norms = scratch.take<float>(norms);
-    survey_blocks_ = norms;
+    // The survey reads the keys as they are before the kernel writes or converts any.
+    const bool has_keys = !step_.key && p_.key.type == p_.query.type;
+    survey_blocks_ = has_keys ? p_.batch * p_.kv_heads * grid.key_tiles : 0;
+    if (has_keys) arguments_.key_norms = scratch.take<float>(survey_blocks_);
     for (int t = 0; t < p_.term_count; ++t) {
       if (!features_.terms[t].is_surveyed()) continue;
       const Term& term = p_.terms[t];
@@ -151,17 +182,23 @@ class Queue {
 
   TensorMaps tensor_maps() const {
     const Problem& p = arguments_.problem;
-    return {map_tensor(p.query, shapes_.query, plan_.tiling.rows),
-            map_tensor(p.key, shapes_.key, plan_.tiling.keys),
-            map_tensor(p.value, shapes_.value, plan_.tiling.keys)};
+    const Tiling& tiling = plan_.tiling;
+    const bool quantised = features_.quantised;
+    Shapes shapes = shapes_;
+    if (quantised) shapes.query[3] = shapes.key[3] = tiling.slice / 2;  // pairs of bytes
+    return {map_tensor(quantised ? quantising_.rounded_query : p.query, shapes.query, tiling.rows),
+            map_tensor(quantised ? quantising_.rounded_key : p.key, shapes.key, tiling.keys),
+            map_tensor(p.value, shapes.value, tiling.keys)};
   }
 
   const Problem& p_;
+  const DecodingStep& step_;
   const Features& features_;
-  const Plan& plan_;
+  Plan plan_;
   const Shapes shapes_;
   Arguments arguments_{};
   Conversion conversion_{};
+  Quantising quantising_{};
   Index survey_blocks_ = 0;
 };
 
@@ -182,34 +219,40 @@ Overrides read_overrides() {
           count_variable("FUSION_PASS_CUDA_MULTIPROCESSORS")};
 }
 
-Function move_kernel(Problem p, const Overrides& overrides, const ContextScope& context) {
+Variant variant_of(Problem p, const Overrides& overrides, const ContextScope& context) {
   p.queries = std::max<Index>(p.queries, 1);
   p.keys = std::max<Index>(p.keys, 1);
-  Gpu& gpu = Gpu::of(context);
-  const Features features = features_of(p, overrides.tf32);
-  const Plan plan = make_plan(features, sizes_of(p), limits_of(gpu, overrides));
-  return gpu.kernels({features, plan.tiling}).move;
+  const Limits limits = limits_of(Gpu::of(context), overrides);
+  const Features features = features_of(p, overrides.tf32, limits);
+  return {features, make_plan(features, sizes_of(p), limits).tiling};
 }
 
-void run(const Problem& p, const Overrides& overrides, Stream stream, const Allocate& allocate) {
+void run(const Job& job, const Overrides& overrides, Stream stream, const ContextScope& context,
+         const Allocate& allocate) {
+  const Problem& p = job.problem;
   if (p.has_no_output()) return;
-  const ContextScope context(stream);
   if (!p.keys) {
     const Index count = p.batch * p.kv_heads * p.group * p.queries * p.value_size;
     return fill_with_zeros(p.output.data, count * bytes_of(p.output.type), stream);
   }
   Gpu& gpu = Gpu::of(context);
-  const Features features = features_of(p, overrides.tf32);
-  const Plan plan = make_plan(features, sizes_of(p), limits_of(gpu, overrides));
+  const Limits limits = limits_of(gpu, overrides);
+  const Features features = features_of(p, overrides.tf32, limits);
+  Sizes sizes = sizes_of(p);
+  const Plan plan = make_plan(features, sizes, limits);
   const Kernels& kernels = gpu.kernels({features, plan.tiling});
 
-  Queue call(p, features, plan);
+  Queue call(job, features, plan);
   Scratch needed;
   call.lay_out(needed);
   if (needed.bytes) {
     Scratch scratch{allocate(needed.bytes)};
     call.lay_out(scratch);
   }
+  // A captured graph must serve any length. Its scratch memory is taken in the runs before it too,
+  // since an arena cannot grow during a capture.
+  if ((sizes.keys = job.likely_keys) && !is_being_captured(stream))
+    call.split_as(make_plan(features, sizes, limits));
   call.queue(kernels, gpu, stream);
 }
 

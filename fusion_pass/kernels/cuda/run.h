@@ -18,10 +18,19 @@ Overrides read_overrides();
 // Gives device memory that lasts until the stream has run what this call queues.
 using Allocate = std::function<char*(Index bytes)>;
 
-void run(const Problem& problem, const Overrides& overrides, Stream stream,
+// A problem whose keys and values are where the kernels read them. Packed tokens have their slots
+// as the last term's mask.
+struct Job {
+  Problem problem;
+  Index likely_keys = 0;  // what to split the work for, if the lengths are likely to be shorter
+  Index tokens = 0;       // the rows of packed matrices
+  DecodingStep step{};
+};
+
+void run(const Job& job, const Overrides& overrides, Stream stream, const ContextScope& context,
          const Allocate& allocate);
 
-// It comes from the module that `run` uses for this problem.
-Function move_kernel(Problem problem, const Overrides& overrides, const ContextScope& context);
+// The one that `run` uses for this problem.
+Variant variant_of(Problem problem, const Overrides& overrides, const ContextScope& context);
 
 }  // namespace fusion_pass::cuda

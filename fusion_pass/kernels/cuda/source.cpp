@@ -21,14 +21,16 @@ string definition(const Variant& variant) {
 string wgmma(const string& signature, int columns, const string& type, const string& operands,
              const string& inputs) {
   const int count = columns / 2;
+  const bool integers = type == "s8";
+  const string constraint = integers ? "\"+r\"" : "\"+f\"";
   string registers, outputs;
   for (int i = 0; i < count; ++i) {
     registers += (i ? ", %" : "%") + to_string(i);
-    outputs += (i ? ", \"+f\"(d[" : "\"+f\"(d[") + to_string(i) + "])";
+    outputs += (i ? ", " : "") + constraint + "(d[" + to_string(i) + "])";
   }
   string ptx = "{ .reg .pred adds; setp.ne.b32 adds, @0, 0; wgmma.mma_async.sync.aligned.m64n" +
-               to_string(columns) + "k16.f32." + type + "." + type + " {" + registers + "}, " +
-               operands + "; }";
+               to_string(columns) + (integers ? "k32.s32." : "k16.f32.") + type + "." + type +
+               " {" + registers + "}, " + operands + "; }";
   for (std::size_t at; (at = ptx.find('@')) != string::npos;)
     ptx.replace(at, 2, "%" + to_string(count + ptx[at + 1] - '0'));
   return "__forceinline__ void " + signature + " {\n  asm volatile(\"" + ptx + "\" : " + outputs +
@@ -37,8 +39,11 @@ string wgmma(const string& signature, int columns, const string& type, const str
 
 string hopper_products(const Variant& variant) {
   const string type = variant.features.operands == kHalf ? "f16" : "bf16";
-  return wgmma("wgmma_scores(float* d, unsigned long long a, unsigned long long b, int adds)",
-               variant.tiling.keys, type, "@1, @2, adds, 1, 1, 0, 0", R"("l"(a), "l"(b))") +
+  const bool quantised = variant.features.quantised;
+  return wgmma(string("wgmma_scores(") + (quantised ? "unsigned" : "float") +
+                   "* d, unsigned long long a, unsigned long long b, int adds)",
+               variant.tiling.keys, quantised ? "s8" : type,
+               quantised ? "@1, @2, adds" : "@1, @2, adds, 1, 1, 0, 0", R"("l"(a), "l"(b))") +
          wgmma("wgmma_outputs(float* d, const unsigned* a, unsigned long long b, int adds)",
                variant.tiling.chunk, type, "{@1, @2, @3, @4}, @5, adds, 1, 1, 1",
                R"("r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))");
@@ -49,7 +54,8 @@ string hopper_products(const Variant& variant) {
 Source source_of(const Variant& variant) {
   const bool hopper = variant.tiling.path == kHopper;
   string main;
-  for (const char* name : {hopper ? "hopper" : "ampere", "survey", "convert", "move"})
+  for (const char* name :
+       {hopper ? "hopper" : "ampere", "survey", "convert", "quantise", "merge", "move"})
     main += string("#include \"cuda/device/") + name + ".cuh\"\n";
   return {main, "#include \"cuda/variant.h\"\nnamespace fusion_pass::cuda {\n" +
                     definition(variant) + (hopper ? hopper_products(variant) : "") + "}\n"};

@@ -13,8 +13,10 @@ struct TermFeatures {
   int action, left, right, absolute, offset, slopes;  // an Action, and then flags
   int bias, bias_type, mask;                          // a Spread, a Type and a Spread
   int labels, table, table_type, key_index, regions;  // flags, but for the Type
+  int slots;                                          // the mask is the slots of packed tokens
 
   constexpr bool zeroes() const { return action == static_cast<int>(Action::zero); }
+  constexpr Type mask_type() const { return slots ? Type::i64 : Type::boolean; }
   constexpr bool is_indexed() const { return labels || table; }
   constexpr bool has_keeps() const {
     return table && table_type == static_cast<int>(Type::boolean);
@@ -29,8 +31,11 @@ enum Operands : int { kHalf, kBfloat, kTf32, kSplitTf32 };
 
 struct Features {
   int operands, output_type, head_size, value_size;
-  int aligned;    // every row of Q, K, V and the output starts on 16 bytes
-  int prescaled;  // the scale may be negative, or differ between rows
+  int aligned;               // every row of Q, K, V and the output starts on 16 bytes
+  int prescaled;             // the scale may be negative, or differ between rows
+  int lengths;               // each sequence has its own number of keys
+  int key_type, value_type;  // decoding converts a cache of another Type as it reads it
+  int quantised;             // Hopper's first product takes Q and K as 8-bit integers
   int softcap, term_count;
   TermFeatures terms[kMaxTerms];
 };
@@ -66,6 +71,9 @@ constexpr int round_up(int number, int step) { return (number + step - 1) / step
 constexpr int kRowPadding = 16;      // bytes, which spread mma.sync's rows over the banks
 constexpr int kPanel = 64;           // features in one of Hopper's swizzled 128-byte rows
 constexpr int kControlBytes = 1024;  // Hopper's barriers and items
-constexpr int kSurveyThreads = 128, kMergeThreads = 128, kConvertThreads = 256, kMoveThreads = 256;
+constexpr int kHopperSlots = 4;      // the items that a block may have planned at once
+constexpr int kListed = 1024, kListBytes = 2 * kListed;  // an item's list of tiles, if it has terms
+constexpr int kSurveyThreads = 128, kConvertThreads = 256, kMoveThreads = 256;
+constexpr int kMostSplits = 128, kMergedColumns = 128, kMergedSplits = 16;  // the last, by a thread
 
 }  // namespace fusion_pass::cuda

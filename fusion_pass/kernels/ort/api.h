@@ -25,6 +25,7 @@ enum ElementType : int {
   kAnyType = 0,
   kFloat = 1,
   kInt8 = 3,
+  kInt32 = 6,
   kInt64 = 7,
   kBool = 9,
   kHalf = 10,

@@ -18,6 +18,7 @@ const std::map<std::string_view, View Step::*> kStepInputs = {{"past_key", &Step
                                                               {"value_scales", &Step::value_scales},
                                                               {"extent", &Step::extent},
                                                               {"starts", &Step::starts},
+                                                              {"last", &Step::last},
                                                               {"cos", &Step::cos},
                                                               {"sin", &Step::sin},
                                                               {"positions", &Step::positions},

@@ -105,6 +105,7 @@ Call bind(const Api& api, Context* context, const Attributes& attributes) {
     if (!p.has_no_output() && p.keys && !is_complete(p, p.terms[t]))
       reject("the inputs of term " + std::to_string(t) + " do not fit together");
   }
+  if (operands.find("last")) bind_last(operands, attributes, call);
   p.output = allocate_output(api, context, 0, attributes.output, output_size, query);
   if (call.step.has_cache) allocate_presents(api, context, attributes.cache, operands, call);
   return call;

@@ -15,17 +15,19 @@ Extent extent_of(const Operand& x) {
 // Stretches Q's and K's batch and rows to those of the tables, as a product with them would.
 void bind_rotary(Operands& operands, Step& step) {
   const Operand &cos = operands.required("cos"), &sin = operands.required("sin");
-  const Operand* positions = operands.find("positions");
+  const Operand *positions = operands.find("positions"), *last = operands.find("last");
+  const bool is_looked_up = positions || last;
   step.pairs_share = cos.size[kColumn] != step.rotated;
   step.table_rows = cos.size[kRow];
   for (const Operand* table : {&cos, &sin}) {
     table->require(kHead, 1, false);
     table->require(kColumn, step.rotated >> step.pairs_share, false);
-    if (positions) table->require(kBatch, 1, false);
-    if (positions) table->require(kRow, step.table_rows, false);
+    if (is_looked_up) table->require(kBatch, 1, false);
+    if (is_looked_up) table->require(kRow, step.table_rows, false);
   }
   for (Operand* x : {&operands.required("query"), &operands.required("key")}) {
     if (step.rotated > x->size[kColumn]) x->fail("has fewer features than are to be rotated");
+    if (last) continue;
     for (const Operand* table : {positions ? positions : &cos, positions ? positions : &sin}) {
       for (const Axis axis : {kBatch, kRow}) {
         if (x->size[axis] == 1) x->size[axis] = table->size[axis];
@@ -33,8 +35,8 @@ void bind_rotary(Operands& operands, Step& step) {
       }
     }
   }
-  if (positions)
-    require_broadcast(positions, {positions->size[kBatch], 1, positions->size[kRow], 1});
+  const Operand* whole = last ? &operands.required("query") : positions;
+  if (positions) require_broadcast(positions, {whole->size[kBatch], 1, whole->size[kRow], 1});
 }
 
 // Afterwards the key or the value has the rows that are attended to.
@@ -54,7 +56,8 @@ void bind_cache(Operands& operands, const std::string& name, Extent& size) {
     require_broadcast(operands.find(counts), {size.batch, 1, 1, 1});
 
   const Index keys = extent ? extent->size[kColumn] : size.past_rows + size.rows;
-  if (!operands.find("starts") && (keys < size.rows || keys > size.past_rows + size.rows))
+  if (!operands.find("starts") && !operands.find("last") &&
+      (keys < size.rows || keys > size.past_rows + size.rows))
     reject("a total of " + std::to_string(keys) + " keys does not fit " +
            std::to_string(size.rows) + " new ones and a cache with room for " +
            std::to_string(size.past_rows));
@@ -77,6 +80,24 @@ void bind_step(Operands& operands, Step& step) {
   if (!step.has_cache) return;
   bind_cache(operands, "key", step.key);
   bind_cache(operands, "value", step.value);
+}
+
+void bind_last(Operands& operands, const Attributes& attributes, Call& call) {
+  Problem& p = call.problem;
+  Step& step = call.step;
+  const Operand& last = operands.required("last");
+  if (step.starts || p.lengths) last.fail("is given with starts or lengths");
+  require_broadcast(&last, {1, 1, 1, p.batch});
+  for (const Extent& size : {step.query, step.key, step.value})
+    if (size.batch != p.batch || size.rows != p.queries)
+      last.fail("needs one batch and one number of new tokens in query, key and value");
+  p.lengths = step.starts = {last.view.data, Type::i32, last.view.column_stride};
+  if (step.rotated && !step.positions) step.positions = step.starts;
+  for (int t = 0; t < p.term_count; ++t) {
+    if (!attributes.from_end[t]) continue;
+    if (p.terms[t].offset) last.fail("is given with a term that has both an offset and from_end");
+    p.terms[t].offset = step.starts, p.terms[t].shift = 0;
+  }
 }
 
 void allocate_presents(const Api& api, Context* context, const Layout& layout, Operands& operands,

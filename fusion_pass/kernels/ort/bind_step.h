@@ -9,6 +9,9 @@ namespace fusion_pass::ort {
 // that the attention sees.
 void bind_step(Operands& operands, Step& step);
 
+// Puts `last` in the places of all that it stands for.
+void bind_last(Operands& operands, const Attributes& attributes, Call& call);
+
 void allocate_presents(const Api& api, Context* context, const Layout& layout, Operands& operands,
                        Call& call);
 

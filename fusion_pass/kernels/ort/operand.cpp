@@ -10,7 +10,8 @@ struct KnownType {
 };
 constexpr KnownType kTypes[] = {{kFloat, "float32", Type::f32},    {kHalf, "float16", Type::f16},
                                 {kBfloat, "bfloat16", Type::bf16}, {kBool, "bool", Type::boolean},
-                                {kInt64, "int64", Type::i64},      {kInt8, "int8", Type::i8}};
+                                {kInt64, "int64", Type::i64},      {kInt8, "int8", Type::i8},
+                                {kInt32, "int32", Type::i32}};
 
 Type type_of(const Operand& operand, const Spec& spec) {
   for (const KnownType& known : kTypes)

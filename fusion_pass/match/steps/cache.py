@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from fusion_pass.graph.recipes import recipe
-from fusion_pass.graph.recipes.expressions import TRUE
 from fusion_pass.graph.recipes.recipe import Recipe
 from fusion_pass.graph.shapes.contraction import PRODUCTS
 from fusion_pass.graph.shapes.sizes import product
@@ -14,7 +13,7 @@ from fusion_pass.match.scope import Scope
 from fusion_pass.match.site import MAX_CHAIN, Site
 from fusion_pass.match.steps.operands import depends_on, farthest
 from fusion_pass.op.attention import Attention, Operand
-from fusion_pass.op.step import output_shapes
+from fusion_pass.op.step import extent_of, output_shapes
 
 
 @dataclass(frozen=True)
@@ -51,7 +50,7 @@ def with_cache(site: Site, scope: Scope) -> Site:
         starts = per_sequence(graph, key.starts) if key.starts else recipe.size(0)
         op = replace(
             op,
-            extent=recipe.expand(TRUE, [key.past.shape[op.cache.order.index("s")]]),
+            extent=extent_of(key.past.shape[op.cache.order.index("s")]),
             starts=starts,
         )
         if site.anchor.op == "Attention" and (lengths := site.anchor.optional(6)):

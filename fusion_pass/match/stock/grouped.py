@@ -8,8 +8,9 @@ from dataclasses import replace
 import numpy as np
 
 from fusion_pass.graph.recipes import recipe
-from fusion_pass.graph.recipes.expressions import QUERY, TRUE, Algebra
+from fusion_pass.graph.recipes.expressions import QUERY, Algebra
 from fusion_pass.graph.recipes.recipe import Recipe
+from fusion_pass.graph.shapes.sizes import product
 from fusion_pass.graph.shapes.stock_rules import grouped_sizes
 from fusion_pass.graph.view import FLOAT32, HALVES, Node, static
 from fusion_pass.match.scope import Scope
@@ -20,6 +21,7 @@ from fusion_pass.match.stock.checks import require_readable
 from fusion_pass.op.attention import ABSORBING, Action, Attention, Layout, Operand, Term
 from fusion_pass.op.decomposition import number, with_terms
 from fusion_pass.op.layouts import stored, with_four_axes
+from fusion_pass.op.step import extent_of, span_of
 
 _PAST_KEY, _PAST_VALUE, _LAST, _TOTAL, _COS, _SIN, _POSITIONS, _BIAS, _SINKS = range(3, 12)
 _KEY_SCALES, _VALUE_SCALES, _QUERY_NORM, _KEY_NORM, _NEW_COUNTS = range(12, 17)
@@ -39,16 +41,11 @@ def match_grouped(node: Node, scope: Scope) -> Site:
     _require_understood(node)
     graph, get, algebra = scope.graph, node.attributes.get, Algebra(scope.graph.facts)
     (batch, heads, queries, width), keys = grouped_sizes(node)
-    last = per_sequence(graph, node[_LAST])
-    # A negative number stays one, so that the op rejects it.
-    is_negative = algebra("Less", last, recipe.size(0))
-    lengths = algebra("Where", is_negative, last, algebra("Add", last, recipe.size(1)))
+    last = recipe.existing(graph, node[_LAST])
+    last = recipe.reshape(last, [product(last.shape)])
+    starts, lengths = span_of(algebra, last, queries)
     if counts := node.optional(_NEW_COUNTS):
-        real = per_sequence(graph, counts)
-    else:
-        all_rows = recipe.size(queries)
-        real = algebra("Where", algebra("Less", lengths, all_rows), lengths, all_rows)
-    starts = algebra("Sub", lengths, real)
+        starts = algebra("Sub", lengths, per_sequence(graph, counts))
 
     query, key, value = _matrices(node)
     op = Attention(
@@ -57,12 +54,13 @@ def match_grouped(node: Node, scope: Scope) -> Site:
         softcap=max(get("softcap", 0.0), 0.0),
         terms=_terms(node, starts),
         sinks=_sinks(node),
-        extent=recipe.expand(TRUE, [keys]),
+        extent=extent_of(keys),
         starts=starts,
         lengths=lengths,
         clears=True,
     )
     op = _with_past(node, op)
+    real = algebra("Sub", lengths, starts)
     is_padding = algebra("Not", algebra("Less", recipe.positions(QUERY, queries), real))
     if get("do_rotary"):
         op = _with_rotation(node, op, is_padding)
@@ -79,12 +77,21 @@ def match_grouped(node: Node, scope: Scope) -> Site:
     if counts:  # ONNX Runtime then leaves the padding out of the cache
         is_real = algebra("Less", recipe.positions(QUERY, presents[0].shape[2]), lengths)
         unspecified += [(present, algebra("Not", is_real)) for present, _ in used]
+    else:
+        op = _with_last(node, op, last)
     return Site(
         *(node, op, result, ((node.output, result), *used), node),
         notes=(_PADDING,),
         presents=presents,
         unspecified=tuple(unspecified),
     )
+
+
+def _with_last(node: Node, op: Attention[Recipe], last: Recipe) -> Attention[Recipe]:
+    """The op then works out its own counts. On a GPU, nodes for that would outlast a step."""
+    terms = tuple(replace(x, offset=None, from_end=True) if x.offset else x for x in op.terms)
+    positions = op.positions if node.optional(_POSITIONS) else None
+    return replace(op, last=last, starts=None, lengths=None, positions=positions, terms=terms)
 
 
 def _require_understood(node: Node) -> None:

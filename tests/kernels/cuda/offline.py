@@ -15,10 +15,11 @@ AMPERE, DECODE, HOPPER = range(3)
 _INT = ctypes.c_int
 TermFeatures = record(
     ("action left right absolute offset slopes bias bias_type mask", _INT),
-    ("labels table table_type key_index regions", _INT),
+    ("labels table table_type key_index regions slots", _INT),
 )
 Features = record(
-    ("operands output_type head_size value_size aligned prescaled softcap term_count", _INT),
+    ("operands output_type head_size value_size aligned prescaled", _INT),
+    ("lengths key_type value_type quantised softcap term_count", _INT),
     ("terms", TermFeatures * 8),
 )
 Sizes = record(("batch kv_heads group queries keys", ctypes.c_int64))
@@ -38,6 +39,7 @@ PREFILL, DECODING = Sizes(4, 8, 4, 4096, 4096), Sizes(8, 8, 4, 1, 8192)
 def features(size, *terms, operands=HALF, **fields):
     stored = {HALF: F16, BFLOAT: BF16}.get(operands, F32)
     defaults = {"output_type": stored, "value_size": size, "aligned": size % 8 == 0}
+    defaults |= dict.fromkeys(("key_type", "value_type"), fields.get("output_type", stored))
     return Features(
         operands=operands,
         head_size=size,

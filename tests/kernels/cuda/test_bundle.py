@@ -12,6 +12,7 @@ from fusion_pass.kernels.cuda.driver import gpus
 from fusion_pass.verify.samples import Trial
 from models import exported, full_sized
 from models.encoder import Encoder
+from models.generating import genai_decoder
 from tests.bundle.support import bundle
 from tests.kernels.harness import has_cuda
 from tests.support import accepted_feed, assert_close, run
@@ -55,6 +56,11 @@ def test_long_sequences_with_every_tiling(tmp_path):
     model = full_sized.encoder("float16", layers=1, width=128, heads=2)
     trials = [*TRIALS, Trial(66, 384, "right"), Trial(66, 512, "left"), Trial(1, 2000, "none")]
     assert_needs_no_compiler(model, trials, 2e-2, tmp_path)
+
+
+def test_a_decoder_with_a_cache(tmp_path):
+    trials = [Trial(1, 1, "none"), Trial(2, 3, "none"), Trial(1, 100, "none")]
+    assert_needs_no_compiler(genai_decoder()[0], trials, 1e-4, tmp_path)
 
 
 def test_a_packed_model(tmp_path):

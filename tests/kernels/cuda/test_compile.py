@@ -43,6 +43,8 @@ COMMON = {
     "causal": features(128, CAUSAL, operands=BFLOAT),
     "alibi": features(128, CAUSAL | {"slopes": 1}),
     "float32": features(64, CAUSAL, operands=TF32),
+    "cached": features(128, CAUSAL | {"offset": 1}, lengths=1),
+    "packed": features(64, PADDING, {"action": 1, "mask": PER_KEY, "slots": 1}),
 }
 RARE = {
     "everything": features(80, *EVERYTHING, softcap=1, prescaled=1),
@@ -55,6 +57,7 @@ RARE = {
     "zeroed": features(64, {"action": 3, "right": 1, "mask": PER_KEY}),
     "rounded first": features(256, PADDING, output_type=F32),
     "odd, full float32": features(43, CAUSAL, operands=SPLIT_TF32, value_size=7),
+    "other caches": features(80, lengths=1, key_type=5, value_type=F32),
     "sliced": features(576, CAUSAL, value_size=512),
 }
 TARGETS = {
@@ -79,7 +82,7 @@ def cache(tmp_path, monkeypatch):
         (name, target)
         for name in COMMON | RARE
         for target in TARGETS
-        if "warpgroups" not in target or name in ("dense", "padded")
+        if "warpgroups" not in target or name in ("dense", "padded", "packed")
     ],
 )
 @pytest.mark.sampled(6)
@@ -88,6 +91,13 @@ def test_a_variant_compiles_cleanly(name, target):
     assert "warning" not in log and "Performance Loss" not in log, log
     stack = int(re.search(r"properties for attend\n.*?(\d+) bytes stack frame", log)[1])
     assert name in RARE or stack <= 64, "the accumulators have left the registers"
+
+
+@pytest.mark.parametrize("size", [128, 80, 256])
+@pytest.mark.sampled(1)
+def test_an_8_bit_variant_compiles_cleanly(size):
+    log = compile_variant(features(size, CAUSAL, quantised=1), PREFILL, GPUS["sm_90"])
+    assert "warning" not in log and "Performance Loss" not in log, log
 
 
 def test_a_gpu_newer_than_the_compiler_gets_ptx(cache):

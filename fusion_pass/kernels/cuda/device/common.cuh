@@ -24,6 +24,9 @@ constexpr int kThreads = kVariant.tiling.threads;
 constexpr int kRows = kVariant.tiling.rows, kKeys = kVariant.tiling.keys;
 constexpr int kSlice = kVariant.tiling.slice, kChunk = kVariant.tiling.chunk;
 constexpr bool kAligned = kVariant.features.aligned, kSoftcap = kVariant.features.softcap;
+constexpr bool kLengths = kVariant.features.lengths, kQuantised = kVariant.features.quantised;
+constexpr int kKeyColumns = kQuantised ? kSlice / 2 : kSlice;  // of 16 bits, on Hopper
+constexpr bool kPacked = any_term(kVariant.features, [](TermFeatures f) { return f.slots; });
 constexpr bool kExact = kOperands == kSplitTf32;
 constexpr Type kOutputType = static_cast<Type>(kVariant.features.output_type);
 constexpr Type kOperandType = kOperands == kHalf     ? Type::f16
@@ -116,6 +119,8 @@ INLINE float load(const char* row, int index = 0) {
     return __ldg(reinterpret_cast<const float*>(row) + index);
   } else if constexpr (T == Type::boolean) {
     return __ldg(row + index) ? 1 : 0;
+  } else if constexpr (T == Type::i64) {  // a slot, as a mask
+    return __ldg(reinterpret_cast<const Index*>(row) + index) >= 0 ? 1 : 0;
   } else {
     return widen<T>(__ldg(reinterpret_cast<const unsigned short*>(row) + index));
   }
@@ -129,6 +134,39 @@ INLINE void store(char* row, int index, float x) {
     reinterpret_cast<unsigned short*>(row)[index] = pack<T>(x, 0);
   }
 }
+
+// N elements of any type, which lie on a multiple of their size or of 16 bytes.
+template <Type T, int N>
+struct Piece {
+  static constexpr int kWords = N * bytes_of(T) / 4;
+  Word words[kWords] = {};
+
+  // The loads see what the block has written.
+  INLINE void read(const char* from) {
+    if constexpr (kWords == 1) {
+      words[0] = __ldcg(reinterpret_cast<const Word*>(from));
+    } else if constexpr (kWords == 2) {
+      const uint2 x = __ldcg(reinterpret_cast<const uint2*>(from));
+      words[0] = x.x, words[1] = x.y;
+    } else {
+      UNROLL for (int i = 0; i < kWords; i += 4) {
+        const uint4 x = __ldcg(reinterpret_cast<const uint4*>(from + 4 * i));
+        words[i] = x.x, words[i + 1] = x.y, words[i + 2] = x.z, words[i + 3] = x.w;
+      }
+    }
+  }
+
+  INLINE float operator[](int i) const {
+    if constexpr (T == Type::f32) {
+      return __uint_as_float(words[i]);
+    } else if constexpr (T == Type::i8) {  // as the last bits of a float, which beats a conversion
+      const Word bits = __byte_perm(words[i / 4] ^ 0x80808080, 0x4b000000, 0x7440 + i % 4);
+      return __uint_as_float(bits) - (0x1p23f + 128);
+    } else {
+      return widen<T>(words[i / 2] >> 16 * (i % 2));
+    }
+  }
+};
 
 // Of the operands in 16 bytes.
 INLINE float sum_of_squares(uint4 bits) {

@@ -31,7 +31,7 @@ class Consumer {
 
   INLINE void run_until_pause() {
     Control& c = control();
-    Scores s;
+    Products s;
     Outputs o = {};  // never read, but without it some releases of ptxas serialise the products
     Weights weights;
     Scorer scorer = open_item();
@@ -44,11 +44,11 @@ class Consumer {
       const int count = uniform(item.count);
       Softmax softmax;
       softmax.start(a_, item, first_row());
-      softmax.weigh(s, finish_scores(scorer, s), visit(item, 0).keys, o, false, weights);
+      weigh(scorer, s, visit(item, 0).keys, softmax, o, false, weights);
       _Pragma("unroll 1") for (int step = 1; step < count; ++step) {
         scorer.prepare(visit(item, step));
         start_both(weights, step > 1, o, s);
-        softmax.weigh(s, finish_scores(scorer, s), kKeys, o, true, weights);
+        weigh(scorer, s, kKeys, softmax, o, true, weights);
       }
       c.queries.release_for_warp(items_++);
       if (c.await_number(++slots_) < 0) {
@@ -72,7 +72,7 @@ class Consumer {
   }
 
   INLINE Visit visit(const Item& item, int step) const {
-    Visit visit = item.visit(a_.grid, step);
+    Visit visit = item.visit(step);
     if (kTerms) visit.plain = __all_sync(kWarp, visit.plain);  // tells the compiler it is uniform
     return visit;
   }
@@ -85,13 +85,13 @@ class Consumer {
     return scorer;
   }
 
-  INLINE void start_next_scores(Scores& s) const {
+  INLINE void start_next_scores(Products& s) const {
     start_scores(QueryRing::tile(items_) + group_ * 64 * 128, KeyRing::tile(tiles_), s);
   }
 
   // Returns once the outputs are ready, while the scores may not be. Even a barrier that is open
   // takes time to pass, so K and V are each awaited while a product runs.
-  INLINE void start_both(Weights& weights, bool adds, Outputs& o, Scores& s) const {
+  INLINE void start_both(Weights& weights, bool adds, Outputs& o, Products& s) const {
     await_turn();
     start_outputs(weights, ValueRing::tile(tiles_ - 1), adds, o);
     control().keys.await_filled(tiles_);
@@ -101,11 +101,14 @@ class Consumer {
     control().values.release_for_warp(tiles_ - 1);
   }
 
-  INLINE Remainder finish_scores(Scorer& scorer, Scores& s) {
+  INLINE void weigh(Scorer& scorer, Products& products, int keys, Softmax& softmax, Outputs& o,
+                    bool has_outputs, Weights& weights) {
     control().values.await_filled(tiles_);
-    await_product<0>(s);
+    await_product<0>(products);
     control().keys.release_for_warp(tiles_++);
-    return scorer.apply(s);
+    Scores room;
+    Scores& s = as_floats(products, room);
+    softmax.weigh(s, scorer.apply(s), keys, o, has_outputs, weights);
   }
 
   INLINE void finish_item(const Softmax& softmax, Outputs& o) const {
@@ -114,7 +117,9 @@ class Consumer {
       const float least = -max_across(-fminf(softmax.maximum[0], softmax.maximum[1]));
       if (lane() == 0) slot.maxima[warp_] = least;
     }
-    write_outputs(a_, slot.item, first_row(), 0, softmax, o);
+    write_outputs(a_, slot.item, first_row(), 0, softmax, o, [&](int within) {
+      return slot.rows.row(a_, slot.item.tile.batch, slot.item.tile.index * kRows, within);
+    });
     control().items.release(slots_ - 1);
   }
 

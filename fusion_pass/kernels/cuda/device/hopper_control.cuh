@@ -7,10 +7,10 @@
 namespace fusion_pass::cuda {
 
 constexpr int kGroups = kRows / 64, kConsumerWarps = 4 * kGroups;
-constexpr int kSlots = 4;
+constexpr int kSlots = kHopperSlots;
 
-using QueryRing = TileRing<kVariant.tiling.query_stages, kRows, kSlice, 0>;
-using KeyRing = TileRing<kVariant.tiling.stages, kKeys, kSlice, QueryRing::kEnd>;
+using QueryRing = TileRing<kVariant.tiling.query_stages, kRows, kKeyColumns, 0>;
+using KeyRing = TileRing<kVariant.tiling.stages, kKeys, kKeyColumns, QueryRing::kEnd>;
 using ValueRing = TileRing<kVariant.tiling.stages, kKeys, kChunk, KeyRing::kEnd>;
 
 // In place of an item's number. A block finishes an item only as it starts the next, so the planner
@@ -19,6 +19,7 @@ constexpr int kPause = -1, kStop = -2;
 
 struct Slot {
   Item item;
+  Run rows;  // of packed tokens
   int number;
   float level;  // at which tiles looked hidden
   // What comes back for the proof: the largest norm of a query, and each warp's least maximum.
@@ -55,7 +56,8 @@ struct Control {
 };
 
 static_assert(sizeof(Control) <= kControlBytes);
-static_assert(ValueRing::kEnd + kControlBytes == kVariant.tiling.shared_bytes);
+constexpr int kLists = ValueRing::kEnd + kControlBytes;  // each slot's item has one
+static_assert(kLists + (kTerms ? kSlots * kListBytes : 0) == kVariant.tiling.shared_bytes);
 
 INLINE Control& control() { return *reinterpret_cast<Control*>(shared_memory + ValueRing::kEnd); }
 

@@ -13,11 +13,11 @@ class Planner {
 
   INLINE void run() {
     await_previous_kernel();
-    for (int fresh = blockIdx.x;;) {
+    for (int fresh = blockIdx.x, taken = 0;;) {
       const bool room = issued_ - retired_ < kSlots;
       int number = -1;
       if (room && fresh < a_.grid.items) {
-        if (issued_) fresh = claim(fresh);
+        if (taken++) fresh = claim(fresh);
         if (fresh < a_.grid.items) number = fresh;
       } else if (room && (!doubtful_ || retired_ == issued_)) {
         break;
@@ -26,7 +26,7 @@ class Planner {
       } else {
         number = retire();
       }
-      if (number >= 0) issue(plan_item(a_, number, level_), number);
+      if (number >= 0) plan(number);
     }
     issue({}, kStop);
     if (a_.grid.splits > 1) let_next_kernel_start();
@@ -36,8 +36,21 @@ class Planner {
   // Uneven items are drawn from a counter, and as late as may be, so that blocks end together.
   INLINE int claim(int last) const {
     if (!kTerms || !a_.claimed) return last + gridDim.x;
-    control().await_nearly_loaded(issued_ - 1);
+    if (issued_) control().await_nearly_loaded(issued_ - 1);
     return gridDim.x + uniform(lane() ? 0 : atomicAdd(a_.claimed, 1));
+  }
+
+  INLINE void plan(int number) {
+    if constexpr (kPacked) {
+      const RowTile tile = row_tile_of(a_, Word(number) / a_.grid.splits);
+      const Run rows = Run::of<kRows>(a_, tile.batch, tile.index * kRows);
+      if (!rows.end) return;
+      if (lane() == 0) control().slot(issued_).rows = rows;
+    }
+    Item item = plan_item(a_, number, kLists + issued_ % kSlots * kListBytes, true, level_);
+    if (kTerms && omits_nothing_) item.count += item.omission.tiles, item.omission.tiles = 0;
+    omits_nothing_ = false;
+    issue(item, number);
   }
 
   INLINE void issue(const Item& item, int number) {
@@ -57,18 +70,34 @@ class Planner {
     const float maximum = slot.maxima[lane() % kConsumerWarps];
     if (__all_sync(kWarp, slot.item.omission.is_negligible(slot.query_norm, maximum))) return -1;
     level_ = kLikelyHidden;
-    if (slot.level != level_) return slot.number;
-    Item whole = slot.item;
-    whole.count += whole.omission.tiles, whole.omission.tiles = 0;
-    issue(whole, slot.number);
-    return -1;
+    omits_nothing_ = slot.level == level_;
+    const int number = slot.number;
+    __syncwarp();  // the slot may be written next
+    return number;
   }
 
   const Arguments& a_;
   float level_;
   Word issued_ = 0, retired_ = 0;
-  bool paused_ = true, doubtful_ = false;
+  bool paused_ = true, doubtful_ = false, omits_nothing_ = false;
 };
+
+// A tile of packed tokens or of a cache may hold other rows too. They do no harm in Q and K, but in
+// V they must be zeros, as their weights of 0 would not stop a NaN.
+template <bool AreValues, typename Tiles>
+INLINE void load_tile(const Arguments& a, Tiles& ring, Word count, const TensorMap& map,
+                      const View& view, int batch, int head, int first, Run run) {
+  const bool is_whole = run.begin == 0 && run.end >= kKeys;
+  if (!run.unbroken || (AreValues && !is_whole)) {
+    ring.gather(count, view.row(batch, head, 0), view.row_stride,
+                AreValues ? kValueSize : kHeadSize,
+                [&](int within) { return run.row(a, batch, first, within); });
+  } else if (kQuantised && !AreValues) {
+    ring.load(count, map, batch, head, run.offset);
+  } else {  // an axis that broadcasts has one element
+    ring.load(count, map, view.batch_stride ? batch : 0, view.head_stride ? head : 0, run.offset);
+  }
+}
 
 // One warp loads Q and K, and another V, so that neither waits for the other's buffers.
 INLINE void load_tiles(const Arguments& a, const TensorMaps& maps, bool loads_values) {
@@ -83,14 +112,19 @@ INLINE void load_tiles(const Arguments& a, const TensorMaps& maps, bool loads_va
     const Item& item = c.slot(count).item;
     const int batch = item.tile.batch, kv_head = item.tile.kv_head(p);
     if (!loads_values && item.count <= 1) nearly_loaded.arrive_for_warp();
-    if (!loads_values && number != kPause)
-      c.queries.load(items++, maps.query, p.query, batch, item.tile.unit, item.tile.index * kRows);
+    if (!loads_values && number != kPause) {
+      const int first = item.tile.index * kRows;
+      load_tile<false>(a, c.queries, items++, maps.query, p.query, batch, item.tile.unit, first,
+                       kPacked ? c.slot(count).rows : Run{0, kRows, first, true});
+    }
     _Pragma("unroll 1") for (int step = 0; step < item.count; ++step, ++tiles) {
-      const int key = item.key_tile(a.grid, step) * kKeys;
+      const Visit visit = item.visit(step);
+      const Run run = kPacked ? Run::of<kKeys>(a, batch, visit.key)
+                              : Run{0, kLengths ? visit.keys : kKeys, visit.key, true};
       if (loads_values) {
-        c.values.load(tiles, maps.value, p.value, batch, kv_head, key);
+        load_tile<true>(a, c.values, tiles, maps.value, p.value, batch, kv_head, visit.key, run);
       } else {
-        c.keys.load(tiles, maps.key, p.key, batch, kv_head, key);
+        load_tile<false>(a, c.keys, tiles, maps.key, p.key, batch, kv_head, visit.key, run);
         if (step == item.count - 2) nearly_loaded.arrive_for_warp();
       }
     }
@@ -100,13 +134,14 @@ INLINE void load_tiles(const Arguments& a, const TensorMaps& maps, bool loads_va
 INLINE float largest_query_norm(const Arguments& a, const Item& item, const char* tile) {
   float most = 0;
   _Pragma("unroll 1") for (int within = lane(); within < kRows; within += 32) {
+    const Row own = item.tile.row(a.grid, within);
+    float squares = kQuantised ? a.rounded_queries[own.number(a.problem)].squares : 0;
     // The swizzle only reorders a row, and a sum does not mind.
-    float squares = 0;
-    _Pragma("unroll 2") for (int i = 0; i < 8 * QueryRing::kPanels; ++i) {
+    _Pragma("unroll 2") for (int i = 0; !kQuantised && i < 8 * QueryRing::kPanels; ++i) {
       const char* row = tile + i / 8 * QueryRing::kPanelBytes + within * 128;
       squares += sum_of_squares(reinterpret_cast<const uint4*>(row)[(i + lane()) % 8]);
     }
-    most = fmaxf(most, fabsf(item.tile.row(a.grid, within).scale(a.problem)) * norm_of(squares));
+    most = fmaxf(most, fabsf(own.scale(a.problem)) * norm_of(squares));
   }
   return max_across(most);
 }

@@ -24,7 +24,7 @@ class RowIndexing {
         start_ = integer(row.in(x.row_index));
       }
       if constexpr (kOwn.regions) {
-        const Index diagonal = row.diagonal(term, kOwn.offset);
+        const Index diagonal = row.diagonal(p, term, kOwn.offset);
         first_ = clipped(diagonal - term.left), last_ = clipped(diagonal + term.right);
       }
     }

@@ -10,23 +10,29 @@ struct Visit {
   bool plain;
 };
 
+// With terms, an item has a list in shared memory: the tiles that look visible in rising order,
+// and then the others. If there are too many tiles, each entry stands for 2^shift of them.
+using Entry = unsigned short;
+constexpr Entry kPlain = 1 << 15;  // no band, mask or bias touches the entry's tiles
+
 struct Item {
   RowTile tile;
   int split, keys;
-  int first, count;            // the key tiles to visit, which wrap round past the last
-  int plain_begin, plain_end;  // key tiles that no band, mask or bias touches
-  Omission omission;           // the last split answers for it
+  int first, count;   // the tiles to visit, or with terms their places in the list
+  int list, shift;    // the list's offset in shared memory
+  Omission omission;  // the last split answers for it
+
+  INLINE Entry* entries() const { return reinterpret_cast<Entry*>(shared_memory + list); }
 
   // The last tile goes first: it is the nearest to a causal row, and often has its best scores.
-  INLINE int key_tile(const Grid& grid, int step) const {
-    const int index = first + count - 1 - step;
-    return kTerms && index >= grid.key_tiles ? index - grid.key_tiles : index;
-  }
-
-  INLINE Visit visit(const Grid& grid, int step) const {
-    const int index = key_tile(grid, step);
-    return {index * kKeys, keys - index * kKeys,
-            !kTerms || (index >= plain_begin && index < plain_end)};
+  INLINE Visit visit(int step) const {
+    int index = first + count - 1 - step;
+    Entry entry = kPlain;
+    if constexpr (kTerms > 0) {
+      entry = entries()[index >> shift];
+      index += (entry % kPlain - (index >> shift)) * (1 << shift);
+    }
+    return {index * kKeys, keys - index * kKeys, entry >= kPlain};
   }
 };
 
@@ -50,25 +56,30 @@ INLINE Summary surveyed(Which which, const Arguments& a, const RowTile& tile, in
       .data[(unit * s.row_tiles + min(tile.index, s.row_tiles - 1)) * a.grid.key_tiles + key_tile];
 }
 
-// Narrows an item to the span of the tiles that do not look hidden. Each lane judges one tile.
-INLINE void leave_out_hidden(const Arguments& a, float level, Item& item) {
+// Lists an item's tiles, and narrows it to those that do not look hidden. A lane judges an entry.
+// Where several warps plan one item, one `writes`.
+INLINE void leave_out_hidden(const Arguments& a, float level, bool writes, Item& item) {
   const Problem& p = a.problem;
-  const int tiles = a.grid.key_tiles;
+  const int tiles = item.count;
   const Outlook outlook(a, item.tile);
-  const Index first_norm = (item.tile.batch * p.kv_heads + item.tile.kv_head(p)) * tiles;
-  int begin = tiles, end = 0;
-  item.plain_begin = item.plain_end = tiles;
+  const Index first_norm = (item.tile.batch * p.kv_heads + item.tile.kv_head(p)) * a.grid.key_tiles;
+  item.shift = 32 - __clz((tiles - 1) / kListed);
+  const int entries = (tiles - 1 >> item.shift) + 1;
+  int visible = 0;
   Ceiling ceiling = Ceiling::none();
   float key_norm = 0;
   constexpr int kAtOnce = kPath == kDecode ? 4 : 1;  // there nothing hides the wait for the survey
-  _Pragma("unroll 1") for (int first = 0; first < tiles; first += 32 * kAtOnce) {
-    float norms[kAtOnce];
+  _Pragma("unroll 1") for (int first = 0; first < entries; first += 32 * kAtOnce) {
+    float norms[kAtOnce] = {};
     Verdict verdicts[kAtOnce];
-    UNROLL for (int i = 0; i < kAtOnce; ++i) {
-      const int tile = min(first + 32 * i + lane(), tiles - 1);
-      norms[i] = a.key_norms ? a.key_norms[first_norm + tile] : INF;
-      verdicts[i] =
-          outlook.judge(tile, [&](auto which) { return surveyed(which, a, item.tile, tile); });
+    _Pragma("unroll 1") for (int part = 0; part < 1 << item.shift; ++part) {
+      UNROLL for (int i = 0; i < kAtOnce; ++i) {
+        const int tile = min((first + 32 * i + lane() << item.shift) + part, tiles - 1);
+        norms[i] = fmaxf(norms[i], a.key_norms ? a.key_norms[first_norm + tile] : INF);
+        const Verdict own =
+            outlook.judge(tile, [&](auto which) { return surveyed(which, a, item.tile, tile); });
+        verdicts[i] = part ? verdicts[i] | own : own;
+      }
     }
     UNROLL for (int i = 0; i < kAtOnce; ++i) {
       Ceiling own = verdicts[i].ceiling;
@@ -80,32 +91,32 @@ INLINE void leave_out_hidden(const Arguments& a, float level, Item& item) {
       }
       if (hidden) ceiling = ceiling | own;
 
-      const int base = first + 32 * i, tile = base + lane();
-      if (const Word visible = __ballot_sync(kWarp, tile < tiles && !hidden)) {
-        begin = min(begin, base + __ffs(visible) - 1);
-        end = base + 32 - __clz(visible);
-      }
-      if (const Word plain = __ballot_sync(kWarp, tile < tiles && verdicts[i].plain))
-        item.plain_begin = min(item.plain_begin, base + __ffs(plain) - 1);
-      if (const Word touched = __ballot_sync(kWarp, !verdicts[i].plain && tile > item.plain_begin))
-        item.plain_end = min(item.plain_end, base + __ffs(touched) - 1);
+      const int entry = first + 32 * i + lane();
+      const Word seen = __ballot_sync(kWarp, entry < entries && !hidden);
+      const int before = visible + __popc(seen & (1u << lane()) - 1);
+      if (writes && entry < entries)
+        item.entries()[hidden ? entries - 1 - (entry - before) : before] =
+            entry | (verdicts[i].plain ? kPlain : 0);
+      visible += __popc(seen);
     }
   }
   ceiling = {max_across(ceiling.added), max_across(ceiling.fixed)};
   const bool certain = ceiling.at(0) == -INF;
-  if (begin >= end) begin = 0, end = certain ? 1 : tiles;  // no key is visible
-  item.first = begin, item.count = end - begin;
-  item.omission = {certain ? 0 : tiles - item.count, ceiling, max_across(key_norm)};
+  if (!visible) visible = certain ? 1 : entries;
+  item.count = visible << item.shift;
+  item.omission = {certain ? 0 : entries - visible << item.shift, ceiling, max_across(key_norm)};
 }
 
 // For a whole warp. Tiles whose terms take more than -level from the scores look hidden.
-INLINE Item plan_item(const Arguments& a, int number, float level = kLikelyHidden) {
+INLINE Item plan_item(const Arguments& a, int number, int list, bool writes, float level) {
   const Grid& grid = a.grid;
   Item item{};
   item.tile = row_tile_of(a, Word(number) / grid.splits);
   item.split = Word(number) % grid.splits;
-  item.count = grid.key_tiles, item.keys = a.problem.keys;
-  if constexpr (kTerms > 0) leave_out_hidden(a, level, item);
+  item.keys = keys_of(a.problem, item.tile.batch);
+  item.count = max(1, (item.keys + kKeys - 1) / kKeys);
+  item.list = list;
+  if constexpr (kTerms > 0) leave_out_hidden(a, level, writes, item);
   if (grid.splits > 1) {
     // For the proof, the last split must see a key of every row: it takes a band's whole edge.
     const int queries = item.tile.row(grid, kRows - 1).query - item.tile.row(grid, 0).query;
@@ -115,7 +126,7 @@ INLINE Item plan_item(const Arguments& a, int number, float level = kLikelyHidde
     item.first += item.split * share + max(item.split - shorter, 0);
     item.count = share + (item.split >= shorter) + (item.split == grid.splits - 1 ? edge : 0);
     if (item.split != grid.splits - 1) item.omission.tiles = 0;
-    if (!item.count) item.count = 1, item.keys = 0;  // a tile with no keys writes an empty part
+    if (!item.count) item.count = 1, item.first = item.keys = 0;  // so it writes an empty part
   }
   return item;
 }

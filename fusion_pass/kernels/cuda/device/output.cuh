@@ -36,8 +36,10 @@ INLINE void write_row(const Outputs& o, int r, char* row, int columns, bool real
   }
 }
 
+// stored(within) is where the output has a row of the tile, or -1.
+template <typename Stored>
 INLINE void write_outputs(const Arguments& a, const Item& item, int first_row, int first_column,
-                          const Softmax& softmax, Outputs& o) {
+                          const Softmax& softmax, Outputs& o, Stored stored) {
   const Problem& p = a.problem;
   const LaneRows rows(a.grid, item.tile, first_row);
   const int columns = min(kChunk, kValueSize - first_column);
@@ -61,42 +63,11 @@ INLINE void write_outputs(const Arguments& a, const Item& item, int first_row, i
       o[i] = zeros[row_of(i)] ? 0 : o[i];
   }
   UNROLL for (int r = 0; r < 2; ++r) {
-    char* row = const_cast<char*>(rows.row[r].in(p.output)) + first_column * bytes_of(kOutputType);
-    write_row<kOutputType, kAligned>(o, r, row, columns, rows.row[r].real);
-  }
-}
-
-// One block for each row, which adds up its splits in a fixed order.
-extern "C" __global__ __launch_bounds__(kMergeThreads) void merge(
-    const __grid_constant__ Arguments a) {
-  const Problem& p = a.problem;
-  const Word splits = a.grid.splits, queries = p.queries, heads = p.kv_heads * p.group;
-  const Word unit = blockIdx.x / queries;
-  const Row row{int(unit / heads), int(unit % heads), int(blockIdx.x % queries), true};
-  const Index first = Index{blockIdx.x} * splits;
-  const float2* statistics = reinterpret_cast<const float2*>(a.statistics) + first;
-  await_previous_kernel();
-  for (int column = threadIdx.x; column < kValueSize; column += kMergeThreads) {
-    constexpr int kAtOnce = 16;  // the time goes on waiting for memory
-    float maximum = -INF, sum = 0, output = 0;
-    _Pragma("unroll 1") for (int base = 0; base < splits; base += kAtOnce) {
-      float2 parts[kAtOnce];
-      float outputs[kAtOnce];
-      const float before = maximum;
-      UNROLL for (int i = 0; i < kAtOnce; ++i) {
-        const bool real = base + i < splits;
-        parts[i] = real ? statistics[base + i] : float2{-INF, 0};
-        outputs[i] = real ? a.partials[(first + base + i) * kValueSize + column] : 0;
-        maximum = fmaxf(maximum, parts[i].x);
-      }
-      const auto weight = [&](float own) { return power_of_two((own - pivot(maximum)) * kLog2E); };
-      sum *= weight(before), output *= weight(before);
-      UNROLL for (int i = 0; i < kAtOnce; ++i) {
-        sum += weight(parts[i].x) * parts[i].y, output += weight(parts[i].x) * outputs[i];
-      }
-    }
-    store<kOutputType>(const_cast<char*>(row.in(p.output)), column,
-                       gives_zeros(p, sum) ? 0 : output / sum);
+    Row own = rows.row[r];
+    if constexpr (kPacked)
+      own.query = stored(first_row + quad() + 8 * r), own.real &= own.query >= 0;
+    char* row = const_cast<char*>(own.in(p.output)) + first_column * bytes_of(kOutputType);
+    write_row<kOutputType, kAligned>(o, r, row, columns, own.real);
   }
 }
 

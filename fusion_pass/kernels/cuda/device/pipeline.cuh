@@ -84,12 +84,29 @@ struct TileRing : Ring<Stages> {
 
   // For a whole warp, which waits more cheaply than a lone lane. What lies outside the tensor
   // arrives as zeros.
-  INLINE void load(Word count, const TensorMap& map, const View& view, int batch, int head,
-                   int row) {
+  INLINE void load(Word count, const TensorMap& map, int batch, int head, int row) {
     this->await_free(count);
-    if (is_elected())
-      copy(count, map, row, view.head_stride ? head : 0, view.batch_stride ? batch : 0);
+    if (is_elected()) copy(count, map, row, head, batch);
     __syncwarp();
+  }
+
+  // The same for rows that lie anywhere. row_at(r) is a row's number, or -1 for one of zeros.
+  template <typename RowAt>
+  INLINE void gather(Word count, const char* start, Index pitch, int columns, RowAt row_at) {
+    this->await_free(count);
+    _Pragma("unroll 4") for (int within = lane() / 8; within < Rows; within += 4) {
+      const int row = row_at(within);
+      const Word to = shared_address(tile(count)) + 128 * within + 16 * ((lane() ^ within) % 8);
+      UNROLL for (int panel = 0; panel < kPanels; ++panel) {
+        const int column = panel * kPanel + lane() % 8 * 8;
+        asm volatile(
+            "cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to + panel * kPanelBytes),
+            "l"(start + max(row, 0) * pitch + 2 * column),
+            "r"(row >= 0 && column < columns ? 16 : 0));
+      }
+    }
+    asm volatile("cp.async.wait_all;\nfence.proxy.async.shared::cta;" ::: "memory");
+    this->full[count % Stages].arrive_for_warp();
   }
 
  private:

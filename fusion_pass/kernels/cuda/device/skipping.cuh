@@ -35,13 +35,13 @@ struct Geometry {
   INLINE void find(Which which, const Arguments& a, const RowTile& tile) {
     constexpr TermFeatures f = FEATURES_OF(which);
     const Term& term = a.problem.terms[Which::value];
-    Index least = tile.row(a.grid, 0).diagonal(term, f.offset);
-    Index most = tile.row(a.grid, kRows - 1).diagonal(term, f.offset);
+    Index least = tile.row(a.grid, 0).diagonal(a.problem, term, f.offset);
+    Index most = tile.row(a.grid, kRows - 1).diagonal(a.problem, term, f.offset);
     least_slope = INF, most_slope = -INF;
     if constexpr (f.offset || f.slopes) {
       _Pragma("unroll 1") for (int within = lane(); within < kRows; within += 32) {
         const Row row = tile.row(a.grid, within);
-        const Index diagonal = row.diagonal(term, f.offset);
+        const Index diagonal = row.diagonal(a.problem, term, f.offset);
         least = min(least, diagonal), most = max(most, diagonal);
         const float slope = f.slopes ? load<Type::f32>(row.in(term.slopes)) : 0;
         least_slope = fminf(least_slope, slope), most_slope = fmaxf(most_slope, slope);
@@ -72,6 +72,10 @@ struct Geometry {
 struct Verdict {
   Ceiling ceiling;
   bool plain;  // no band, mask or bias touches the tile
+
+  INLINE Verdict operator|(Verdict other) const {
+    return {ceiling | other.ceiling, plain && other.plain};
+  }
 };
 
 // The terms, as one tile of rows sees them.

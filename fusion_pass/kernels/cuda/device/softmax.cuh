@@ -69,7 +69,7 @@ struct Softmax {
  private:
   INLINE float weight(const Scores& s, int i, Remainder rest) const {
     const float own = rest.shift[row_of(i)] * kLog2E + offset[row_of(i)];
-    return power_of_two(fmaf(s[i], rest.factor * kLog2E, own));
+    return power_of_two(fmaf(s[i], rest.factor[row_of(i)] * kLog2E, own));
   }
 
   INLINE void raise_maxima(Scores& s, Remainder& rest, Outputs& outputs, bool has_outputs) {
@@ -83,7 +83,7 @@ struct Softmax {
       }
       const float own = fmaxf(fmaxf(most[0], most[1]), fmaxf(most[2], most[3]));
       const float before = maximum[r];
-      maximum[r] = fmaxf(before, max_across<4>(__fmaf_rn(own, rest.factor, rest.shift[r])));
+      maximum[r] = fmaxf(before, max_across<4>(__fmaf_rn(own, rest.factor[r], rest.shift[r])));
       decay[r] = power_of_two((before - pivot(maximum[r])) * kLog2E);
       rising |= before != -INF && maximum[r] > before + 4;
       offset[r] = maximum[r] * -kLog2E;
@@ -95,7 +95,8 @@ struct Softmax {
     steady = !__any_sync(kWarp, extreme || rising);
     if (kExact || __any_sync(kWarp, extreme)) {
       UNROLL for (int i = 0; i < kKeys / 2; ++i) {
-        s[i] = __fmaf_rn(s[i], rest.factor, rest.shift[row_of(i)]) - pivot(maximum[row_of(i)]);
+        s[i] = __fmaf_rn(s[i], rest.factor[row_of(i)], rest.shift[row_of(i)]) -
+               pivot(maximum[row_of(i)]);
       }
       rest = {}, offset[0] = offset[1] = 0;
     }

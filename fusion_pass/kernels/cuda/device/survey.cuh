@@ -46,7 +46,8 @@ INLINE Summary summarise(Which which, const Arguments& a, const RowTile& tile, i
   }
   if constexpr (f.mask) {
     scan<f.mask>(a, term.mask, tile, rows, key_tile, [&](const char* row, int key) {
-      const bool kept = __ldg(row + key);
+      constexpr Type kType = FEATURES_OF(which).mask_type();
+      const bool kept = load<kType>(row, key) != 0;
       s.keeps |= kept, s.drops |= !kept;
     });
     s.keeps = __syncthreads_or(s.keeps), s.drops = __syncthreads_or(s.drops);
@@ -98,12 +99,13 @@ INLINE bool norm_may_help(const Arguments& a, int batch, int kv_head, int key_ti
   return helps;
 }
 
-INLINE float largest_key_norm(const Problem& p, int batch, int kv_head, int key_tile) {
+INLINE float largest_key_norm(const Arguments& a, int batch, int kv_head, int key_tile) {
+  const Problem& p = a.problem;
   constexpr int kLanes = 8, kStep = kSurveyThreads / kLanes;  // the lanes that share a key
   float most = 0;
   UNROLL for (int within = 0; within < kKeys; within += kStep) {
     const Index key = key_tile * kKeys + min(within + int(threadIdx.x) / kLanes, kKeys - 1);
-    const char* row = p.key.row(batch, kv_head, min(key, p.keys - 1));
+    const char* row = p.key.row(batch, kv_head, max(0, stored_row(a, batch, min(key, p.keys - 1))));
     float squares = 0;
     if constexpr (kAligned) {
       _Pragma("unroll 4") for (int base = 0; base < kHeadSize * kBytes / 16; base += kLanes) {
@@ -144,7 +146,7 @@ extern "C" __global__ __launch_bounds__(kSurveyThreads) void survey(
     if (line < 0) return;
     const int batch = line / int(a.problem.kv_heads), kv_head = line % int(a.problem.kv_heads);
     const float norm = norm_may_help(a, batch, kv_head, key_tile)
-                           ? largest_key_norm(a.problem, batch, kv_head, key_tile)
+                           ? largest_key_norm(a, batch, kv_head, key_tile)
                            : INF;
     if (threadIdx.x == 0) a.key_norms[line * tiles + key_tile] = norm;
   }

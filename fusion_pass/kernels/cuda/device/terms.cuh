@@ -1,7 +1,7 @@
 // Takes a fragment of products through the scale, the soft cap and the terms.
 #pragma once
 
-#include "cuda/device/fragments.cuh"
+#include "cuda/device/steps.cuh"
 
 namespace fusion_pass::cuda {
 
@@ -22,7 +22,8 @@ constexpr bool kFoldsSlopes =
 
 // A score is s * factor + shift, which the exponential takes for free. The factor is positive.
 struct Remainder {
-  float factor = 1, shift[2] = {-0.f, -0.f};  // -0 is the one number whose addition may be dropped
+  float factor[2] = {1, 1};
+  float shift[2] = {-0.f, -0.f};  // -0 is the one number whose addition may be dropped
 };
 
 // The term whose bias is asked for before the products start, if the registers allow one.
@@ -41,13 +42,15 @@ class Scorer {
       : a_(&a), tile_(&item.tile), first_row_(first_row) {
     inverse_scale_ = __fdividef(1, a.problem.scale);
     const LaneRows rows(a.grid, item.tile, first_row);
+    if constexpr (kQuantised) steps_.open(a, item.tile, rows);
     UNROLL for (int r = 0; r < 2; ++r) {
       scale_[r] = rows.row[r].scale(a.problem);
       for_terms([&](auto which) INLINE_LAMBDA {
         if constexpr (FEATURES_OF(which).slopes) {
           const Term& term = a.problem.terms[which.value];
           slope_[which.value][r] = load<Type::f32>(rows.row[r].in(term.slopes));
-          diagonal_[which.value][r] = rows.row[r].diagonal(term, FEATURES_OF(which).offset);
+          diagonal_[which.value][r] =
+              rows.row[r].diagonal(a.problem, term, FEATURES_OF(which).offset);
         }
       });
     }
@@ -55,6 +58,7 @@ class Scorer {
 
   INLINE void prepare(Visit visit) {
     visit_ = visit;
+    if constexpr (kQuantised) steps_.prepare(*a_, visit);
     if constexpr (kEarly >= 0) {
       early_ = {};  // ends the last tile's hold on the registers
       if (!visit.plain) early_.start(a_->problem.terms[kEarly].bias, rows(), visit);
@@ -63,14 +67,21 @@ class Scorer {
 
   INLINE Remainder apply(Scores& s) {
     Remainder rest;
-    if (!visit_.plain) {
+    const bool folds_steps = kQuantised && !kEveryTileHasWork && visit_.plain && steps_.are_even();
+    if (kQuantised && !folds_steps) steps_.restore(*a_, visit_, s);
+    if (folds_steps) {
+      UNROLL for (int r = 0; r < 2; ++r) {
+        rest.factor[r] = fmaxf(a_->problem.scale * steps_.product(r), 0x1p-126f);
+        rest.shift[r] = a_->problem.scale * steps_.centre(r);
+      }
+    } else if (!visit_.plain) {
       apply_terms<false>(s);
     } else if constexpr (kFoldsSlopes) {
       rest = fold_slopes(s);
     } else if constexpr (kEveryTileHasWork) {
       apply_terms<true>(s);
     } else {
-      rest.factor = a_->problem.scale;
+      rest.factor[0] = rest.factor[1] = a_->problem.scale;
     }
     if (visit_.keys < kKeys) {
       const int count = visit_.keys - 2 * quad_lane();
@@ -99,7 +110,7 @@ class Scorer {
   }
 
   INLINE Remainder fold_slopes(Scores& s) const {
-    Remainder rest{a_->problem.scale};
+    Remainder rest{{a_->problem.scale, a_->problem.scale}};
     float step[2] = {-0.f, -0.f};
     for_terms([&](auto which) INLINE_LAMBDA {
       if constexpr (FEATURES_OF(which).slopes) {
@@ -140,7 +151,7 @@ class Scorer {
     const Term& term = a_->problem.terms[Which::value];
     const LaneRows rows = this->rows();
     Elements<f.bias, Type(f.bias_type)> bias;
-    Elements<f.mask, Type::boolean> mask;
+    Elements<f.mask, f.mask_type()> mask;
     if constexpr (!Plain) {
       if constexpr (Which::value == kEarly) {
         bias = early_;
@@ -153,7 +164,8 @@ class Scorer {
     int first[2], last[2];
     float distance[2];
     UNROLL for (int r = 0; r < 2; ++r) {
-      Index diagonal = f.slopes ? diagonal_[Which::value][r] : rows.row[r].diagonal(term, f.offset);
+      Index diagonal =
+          f.slopes ? diagonal_[Which::value][r] : rows.row[r].diagonal(a_->problem, term, f.offset);
       diagonal -= visit_.key + 2 * quad_lane();
       first[r] = clipped(diagonal - term.left), last[r] = clipped(diagonal + term.right);
       if (f.slopes) distance[r] = this->distance(Which::value, f.offset, r);
@@ -189,6 +201,7 @@ class Scorer {
   const RowTile* tile_;
   int first_row_;
   Visit visit_;
+  Steps steps_;
   Elements<kEarlyFeatures.bias, Type(kEarlyFeatures.bias_type)> early_;
   float inverse_scale_, scale_[2], slope_[kTerms ? kTerms : 1][2];
   Index diagonal_[kTerms ? kTerms : 1][2];

@@ -6,6 +6,29 @@
 
 namespace fusion_pass::cuda {
 
+// The first product's result.
+template <bool AreIntegers>
+struct ProductsOf {
+  using Type = Scores;
+};
+template <>
+struct ProductsOf<true> {
+  using Type = Word[kKeys / 2];
+};
+using Products = ProductsOf<kQuantised>::Type;
+
+INLINE Scores& as_floats(Scores& s, Scores&) { return s; }
+
+INLINE Scores& as_floats(const Word (&integers)[kKeys / 2], Scores& s) {
+  UNROLL for (int i = 0; i < kKeys / 2; ++i)
+    s[i] = int(integers[i]);
+  return s;
+}
+
+// Tells the compiler that a register's value is dead, which a wgmma's operands do not.
+INLINE void forget(float& x) { asm volatile("" : "=f"(x)); }
+INLINE void forget(Word& x) { asm volatile("" : "=r"(x)); }
+
 // A matrix in swizzled panels: groups of 8 rows are 1024 bytes apart.
 struct Descriptor {
   Word low;
@@ -36,20 +59,19 @@ INLINE void open_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memo
 INLINE void close_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
 // Waits until only the last `Running` products may be unfinished.
-template <int Running, int N>
-INLINE void await_product(float (&result)[N]) {
+template <int Running, typename Result>
+INLINE void await_product(Result& result) {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Running) : "memory");
   pin(result);
 }
 
 // `queries` is the warpgroup's first row.
-INLINE void start_scores(const char* queries, const char* keys, Scores& s) {
+INLINE void start_scores(const char* queries, const char* keys, Products& s) {
   const Descriptor q(queries, 16), k(keys, 16);
-  // Tells the compiler that the last scores are dead, which the instruction's operands do not.
   UNROLL for (int i = 0; i < kKeys / 2; ++i)
-    asm volatile("" : "=f"(s[i]));
+    forget(s[i]);
   open_products();
-  UNROLL for (int column = 0; column < kSlice; column += 16) {
+  UNROLL for (int column = 0; column < kKeyColumns; column += 16) {
     const int panel = column / kPanel, byte = column % kPanel * 2;
     wgmma_scores(s, q.at(panel * kRows * 128 + byte), k.at(panel * kKeys * 128 + byte), column > 0);
   }
