@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     import onnx
 
 FOLDER = "cuda-kernels"  # kernels/cuda/cache.cpp looks for it beside the library
-_LENGTHS = (1, 2, 1000, 4096)  # one of each kind that the kernel tells apart
+_LENGTHS = (1, 2, 1000, 8192)  # one of each kind that the kernel tells apart
 _GROUPS = (1, 32, 64)  # likewise
 
 

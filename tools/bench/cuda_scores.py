@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 from functools import partial
+from itertools import product
 
 import numpy as np
 import torch
@@ -19,20 +20,20 @@ from tools.bench.cuda_timing import Session, medians, on_device
 from tools.bench.rows import Data, Row, plain_graph
 from tools.bench.tables import print_table
 
-_MODEL, _LAYERS = "Qwen/Qwen3-0.6B", (1, 9, 17, 25)
+_MODEL, _LAYERS = "HuggingFaceTB/SmolLM2-135M-Instruct", (1, 10, 19, 28)
 _ROW = Row("trained", 4, 32, 32, 4096, 4096, 128, causal=True)
 _LONG = Row("long", 1, 32, 8, 16384, 16384, 128, causal=True)
 
 
 def trained() -> np.ndarray:
-    """Q and K of the first head of some layers, as [2, layers, tokens, features]."""
+    """Q and K of two heads of some layers, as [2, layers, heads, tokens, features]."""
     if not (path := published.EXPORTS / "trained-scores.npy").exists():
         import transformers
 
         found = []
 
         def attend(module, query, key, *arguments, **options):
-            found.append(torch.stack([query[0, 0], key[0, 0]]).half().numpy())
+            found.append(torch.stack([query[0, [0, -1]], key[0, [0, -1]]]).half().numpy())
             return transformers.AttentionInterface()["sdpa"](
                 module, query, key, *arguments, **options
             )
@@ -56,8 +57,12 @@ def cells(row: Row, rounds: int, *, is_trained: bool) -> list[str]:
     normal = partial(torch.randn, dtype=torch.float16, device="cuda")
     q = normal(row.batch, row.heads, row.queries, row.size)
     k, v = normal(2, row.batch, row.kv_heads, row.keys, row.size)
-    if is_trained:  # each batch entry has one layer's, in every head
-        q, k = (on_device(np.repeat(x[:, None], row.heads, axis=1)) for x in trained())
+    if (
+        is_trained
+    ):  # a batch entry has one layer's heads; a wider head repeats them, for the same scores
+        copies = row.size // 64
+        q, k = (on_device(np.tile(x, (1, row.heads // 2, 1, copies))) for x in trained())
+        q *= copies**-0.5
     torch.cuda.synchronize()
     outputs, runs = [torch.empty_like(q) for _ in range(2)], []
     for mode, output in zip(("fp32", "int8"), outputs, strict=True):
@@ -81,5 +86,5 @@ def report(rounds: int) -> None:
     print(f"{torch.cuda.get_device_name()}. Times are in µs on the device.\n")
     headings = ["Q and K", "B, H, KV heads, Sq, Sk, D", "fp32", "int8", "cuDNN"]
     headings += ["cuDNN ÷ fp32", "fp32 ÷ int8", "int8's error"]
-    cases = (_LONG, False), (_ROW, False), (_ROW, True)
+    cases = (_LONG, False), *product((_ROW, replace(_ROW, size=64)), (False, True))
     print_table(headings, (cells(row, rounds, is_trained=flag) for row, flag in cases))

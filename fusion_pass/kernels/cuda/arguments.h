@@ -25,24 +25,26 @@ struct Grid {
 };
 
 // A query's product with a key is that of their integers times their steps, plus `centre`.
-struct alignas(16) RoundedQuery {
-  float step, centre, squares;
+struct alignas(8) RoundedQuery {
+  float step, centre;
 };
 
 struct Arguments {
   Problem problem;
   Grid grid;
-  float any_score;  // a bound on the scores that needs no look at Q and K
-  int tokens;       // the rows of packed matrices
+  float any_score;     // a bound on the scores that needs no look at Q and K
+  int tokens;          // the rows of packed matrices
+  bool measures_keys;  // the kernel finds the norms of hidden keys, in place of a survey
   // The survey's results, which are null if it did not run.
   Summaries summaries[kMaxTerms];
   float* key_norms;  // [batch][kv_heads][key_tiles]; infinite where it was not worth finding
   int* claimed;      // the items that blocks have taken beyond their first
   // Each split's unnormalised output [rows][splits][value_size], and its maximum and sum.
   float *partials, *statistics;
-  // With 8-bit Q and K. The keys' steps are [batch][kv_heads][key_tiles][a tile's keys].
+  // With 8-bit Q and K. For [batch][kv_heads][key_tiles] there is each key's step, and then one
+  // for each lane of a quad: the step that all of its keys share, or 0 if they do not.
   RoundedQuery* rounded_queries;
-  float* key_steps;
+  float *key_steps, *lane_steps;
 };
 
 struct alignas(128) TensorMap {

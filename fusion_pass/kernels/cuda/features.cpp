@@ -61,8 +61,8 @@ TermFeatures term_features(const Problem& p, const Term& term) {
 // as its softmax outlasts its products.
 bool is_worth_quantising(const Problem& p, const Features& f) {
   const bool is_narrowed = any_term(f, [](const TermFeatures& x) { return x.left || x.slopes; });
-  return p.precision == Precision::int8 && p.head_size > 64 && p.keys >= 4096 &&
-         p.queries >= 1024 && !is_narrowed && !is_packed(p);
+  return p.precision == Precision::int8 && p.head_size > 64 && p.keys >= 8192 &&
+         p.queries * p.group >= 2048 && p.queries >= 512 && !is_narrowed && !is_packed(p);
 }
 
 }  // namespace

@@ -20,12 +20,10 @@ int list_bytes(const Features& f) { return f.term_count ? kListBytes : 0; }
 // Equal parts of at most `most`.
 int part_of(int size, int most) { return round_up(ceil_div(size, ceil_div(size, most)), 16); }
 
-int resident_blocks(const Tiling& tiling, const Limits& limits) {
-  if (tiling.path == kHopper) return 1;
-  // Four streams keep a multiprocessor's share of the memory busy. A thread may have 256 registers.
-  const int most = std::min(4, 256 / tiling.threads);
-  return std::clamp(limits.shared_per_multiprocessor / (tiling.shared_bytes + kReservedShared), 1,
-                    most);
+// The shared memory of a block, if so many are to share a multiprocessor.
+int room_for(int blocks, const Limits& limits) {
+  return std::min(limits.shared_per_block,
+                  limits.shared_per_multiprocessor / blocks - kReservedShared);
 }
 
 // Large heads and dense biases need the registers that more warpgroups would take.
@@ -67,12 +65,14 @@ std::optional<Tiling> hopper_tiling(const Features& f, int rows, const Limits& l
   tiling.slice = round_up(f.head_size, f.quantised ? 32 : 16);
   tiling.chunk = round_up(f.value_size, 16);
   const bool has_registers_for_128_keys = f.value_size <= 128 && rows <= 192;
+  tiling.resident = 1;
   for (tiling.keys = has_registers_for_128_keys ? 128 : 64; tiling.keys >= 64; tiling.keys /= 2) {
     for (const Stages stages : kDeepestFirst) {
       tiling.stages = stages.keys;
       tiling.query_stages = stages.queries;
       tiling.shared_bytes = stages.queries * rows * query_row +
-                            stages.keys * tiling.keys * (query_row + value_row) + kControlBytes +
+                            stages.keys * tiling.keys * (query_row + value_row) +
+                            hidden_stages(f, rows) * tiling.keys * query_row + kControlBytes +
                             kHopperSlots * list_bytes(f);
       if (tiling.shared_bytes <= limits.shared_per_block) return tiling;
     }
@@ -83,7 +83,7 @@ std::optional<Tiling> hopper_tiling(const Features& f, int rows, const Limits& l
 struct Tile {
   int rows, keys;
 };
-constexpr Tile kLargestFirst[] = {{128, 64}, {128, 32}, {64, 64}, {64, 32}, {64, 16}};
+constexpr Tile kLargestFirst[] = {{128, 128}, {128, 64}, {128, 32}, {64, 64}, {64, 32}, {64, 16}};
 
 // A block that holds at most `features` of Q and K, and of V, at once. None if its registers spill.
 std::optional<Tiling> mma_block(const Features& f, const Sizes& sizes, Tile tile, int features) {
@@ -92,17 +92,30 @@ std::optional<Tiling> mma_block(const Features& f, const Sizes& sizes, Tile tile
   Tiling tiling{};
   tiling.path = decoding ? kDecode : kAmpere;
   tiling.rows = decoding ? decode_rows(sizes) : tile.rows;
-  tiling.threads = 2 * tiling.rows / fragments;
+  const int parts = decoding ? std::min(64 / tiling.rows, tile.keys / 16) : 1;  // of the keys
+  tiling.threads = 2 * tiling.rows * parts / fragments;
   tiling.keys = tile.keys;
   tiling.slice = part_of(f.head_size, f.head_size <= features ? features : std::min(features, 128));
   tiling.chunk = part_of(f.value_size, features);
   tiling.stages = tiling.query_stages = 1;
   const int bytes = operand_bytes(f.operands);
-  tiling.shared_bytes = (tiling.rows + tile.keys) * (tiling.slice * bytes + kRowPadding) +
-                        tile.keys * (tiling.chunk * bytes + kRowPadding) + list_bytes(f);
+  // A cache of another type is converted into one more buffer.
+  const auto buffers = [&](int columns, int type) {
+    const int operands = columns * bytes + kRowPadding;
+    const int stored = columns * static_cast<int>(bytes_of(Type(type))) + kRowPadding;
+    return tile.keys * (type == f.output_type ? operands : operands + stored);
+  };
+  tiling.shared_bytes = tiling.rows * (tiling.slice * bytes + kRowPadding) +
+                        buffers(tiling.slice, f.key_type) + buffers(tiling.chunk, f.value_type);
+  if (parts > 1)
+    tiling.shared_bytes =
+        std::max(tiling.shared_bytes, parts * tiling.rows * part_bytes(tiling.chunk));
+  tiling.shared_bytes += kItemBytes + list_bytes(f);
   // A fragment's scores and its output both stay in registers.
-  const int most_columns = f.operands == kSplitTf32 ? 192 : 320;
-  if (fragments * (tile.keys + tiling.chunk) > most_columns) return {};
+  const int most_columns = f.operands == kSplitTf32         ? 192
+                           : operand_bytes(f.operands) == 2 ? 384
+                                                            : 320;
+  if (fragments * (tile.keys / parts + tiling.chunk) > most_columns) return {};
   return tiling;
 }
 
@@ -110,12 +123,12 @@ std::optional<Tiling> mma_block(const Features& f, const Sizes& sizes, Tile tile
 // block computes while another waits, and then the size of the tile.
 Tiling mma_tiling(const Features& f, const Sizes& sizes, const Limits& limits) {
   for (int features = kLargestTile; features >= 16; features /= 2) {
-    for (const int blocks : {is_decoding(sizes) ? 4 : 2, 1}) {
-      const int room = std::min(limits.shared_per_block,
-                                limits.shared_per_multiprocessor / blocks - kReservedShared);
+    for (const int blocks : {2, 1}) {
       for (const Tile tile : kLargestFirst) {
-        const std::optional<Tiling> tiling = mma_block(f, sizes, tile, features);
-        if (tiling && tiling->shared_bytes <= room) return *tiling;
+        std::optional<Tiling> tiling = mma_block(f, sizes, tile, features);
+        if (!tiling || tiling->shared_bytes > room_for(blocks, limits)) continue;
+        tiling->resident = blocks;
+        return *tiling;
       }
     }
   }
@@ -130,7 +143,7 @@ Tiling tiling_for(const Features& f, const Sizes& sizes, const Limits& limits, i
 
 // Splits the keys while there are too few items to fill the device.
 Index key_splits(const Tiling& tiling, Index items, Index key_tiles, Index slots) {
-  const Index most = key_tiles / (tiling.path == kDecode ? 2 : 4);
+  const Index most = tiling.path != kDecode ? key_tiles / 4 : key_tiles <= 2 ? 1 : key_tiles;
   return std::max<Index>(1, std::min({slots / items, most, Index{kMostSplits}}));
 }
 
@@ -168,7 +181,7 @@ Plan make_plan(const Features& f, const Sizes& sizes, const Limits& limits) {
   const Index row_tiles = ceil_div(rows, tiling.rows),
               key_tiles = ceil_div(sizes.keys, tiling.keys);
   const Index chunks = ceil_div(f.value_size, tiling.chunk);
-  const Index slots = Index{limits.multiprocessors} * resident_blocks(tiling, limits);
+  const Index slots = Index{limits.multiprocessors} * tiling.resident;
   const Index tiles = sizes.batch * units * row_tiles;
   const Index splits = key_splits(tiling, tiles * chunks, key_tiles, slots);
   if (tiles * splits * chunks > kLongest)
@@ -179,7 +192,10 @@ Plan make_plan(const Features& f, const Sizes& sizes, const Limits& limits) {
     return term.right || term.bias == kDense || term.mask == kDense || term.is_indexed();
   });
   const Index head_bytes = sizes.keys * (f.head_size + f.value_size) * operand_bytes(f.operands);
-  const Index fitting = std::max<Index>(1, limits.l2_bytes / 3 / head_bytes) * sizes.group / pack;
+  const bool is_short_band = tiling.path == kHopper && has_only_bands(f) && !f.lengths &&
+                             sizes.keys <= (tiles <= slots ? 1024 : 512);
+  const Index cached = limits.l2_bytes / (is_short_band ? 2 : 3);
+  const Index fitting = std::max<Index>(1, cached / head_bytes) * sizes.group / pack;
   const Index section =
       uneven ? ceil_div(sizes.batch * units, ceil_div(sizes.batch * units, fitting)) : 1;
 
@@ -189,7 +205,8 @@ Plan make_plan(const Features& f, const Sizes& sizes, const Limits& limits) {
       {narrow(units), narrow(pack), narrow(rows), narrow(row_tiles), narrow(key_tiles),
        narrow(splits), narrow(tiles * splits), narrow(section)},
       narrow(tiling.path == kHopper ? std::min(tiles * splits, slots) : tiles * splits * chunks),
-      key_tiles > 1 && tiles * key_tiles >= 4 * slots};
+      key_tiles > 1 && tiles * key_tiles >= 4 * slots,
+      is_short_band};
 }
 
 }  // namespace fusion_pass::cuda

@@ -23,6 +23,7 @@ struct Plan {
   Grid grid;
   int blocks;
   int worth_surveying;  // there is enough work for skipping to repay a launch
+  int is_short_band;    // Hopper then takes the items in a fixed order, and needs no launch before
 };
 
 // With so few rows to a KV head, reading K and V is all the work.

@@ -66,9 +66,10 @@ class Queue {
     const Grid& grid = plan_.grid;
     if (converts()) lay_out_copies(scratch);
     if (features_.quantised) lay_out_integers(scratch);
-    if (needs_survey()) lay_out_survey(scratch);
-    if (plan_.tiling.path == kHopper && p_.term_count && grid.key_tiles > 1 &&
-        grid.items > plan_.blocks)
+    arguments_.measures_keys = plan_.is_short_band && hidden_stages(features_, plan_.tiling.rows);
+    if (!arguments_.measures_keys && needs_survey()) lay_out_survey(scratch);
+    if (plan_.tiling.path == kHopper && p_.term_count && !plan_.is_short_band &&
+        grid.key_tiles > 1 && grid.items > plan_.blocks)
       arguments_.claimed = scratch.take<int>(1);
     if (grid.splits > 1) {
       arguments_.partials = scratch.take<float>(rows() * grid.splits * p_.value_size);
@@ -101,8 +102,13 @@ class Queue {
     const TensorMaps maps = tiling.path == kHopper ? tensor_maps() : TensorMaps{};
     add({kernels.attend, count(plan_.blocks), count(tiling.threads), count(tiling.shared_bytes)},
         &arguments_, tiling.path == kHopper ? static_cast<const void*>(&maps) : &step_);
-    const Index merging = kMergedColumns * ceil_div(plan_.grid.splits, kMergedSplits);
-    if (plan_.grid.splits > 1) add({kernels.merge, count(rows()), count(merging)}, &arguments_);
+    if (const int splits = plan_.grid.splits; splits > 1) {
+      const int columns = merged_columns(splits);
+      const Index down = std::min<Index>(ceil_div(p_.value_size, columns), 64);
+      add({kernels.merge, count(rows()), count(columns * ceil_div(splits, kMergedSplits)), 0,
+           count(down)},
+          &arguments_);
+    }
   }
 
  private:
@@ -131,8 +137,9 @@ class Queue {
     };
     quantising_ = {p_.query, p_.key, copy(shapes_.query), copy(shapes_.key)};
     arguments_.rounded_queries = scratch.take<RoundedQuery>(rows());
-    arguments_.key_steps =
-        scratch.take<float>(p_.batch * p_.kv_heads * plan_.grid.key_tiles * plan_.tiling.keys);
+    const Index tiles = p_.batch * p_.kv_heads * plan_.grid.key_tiles;
+    arguments_.key_steps = scratch.take<float>(tiles * plan_.tiling.keys);
+    arguments_.lane_steps = scratch.take<float>(tiles * 4);
   }
 
   // Whether a term may hide tiles that the kernel cannot prove hidden by itself.
@@ -153,7 +160,11 @@ class Queue {
   void lay_out_survey(Scratch& scratch) {
     const Grid& grid = plan_.grid;
     // The survey reads the keys as they are before the kernel writes or converts any.
-    const bool has_keys = !step_.key && p_.key.type == p_.query.type;
+    // Packed tokens have lost their padding, so only a band is likely to need norms there.
+    const bool is_banded =
+        any_term(features_, [](const TermFeatures& x) { return x.left || x.right; });
+    const bool has_keys =
+        !step_.key && p_.key.type == p_.query.type && (!arguments_.tokens || is_banded);
     survey_blocks_ = has_keys ? p_.batch * p_.kv_heads * grid.key_tiles : 0;
     if (has_keys) arguments_.key_norms = scratch.take<float>(survey_blocks_);
     for (int t = 0; t < p_.term_count; ++t) {

@@ -40,7 +40,7 @@ string wgmma(const string& signature, int columns, const string& type, const str
 string hopper_products(const Variant& variant) {
   const string type = variant.features.operands == kHalf ? "f16" : "bf16";
   const bool quantised = variant.features.quantised;
-  return wgmma(string("wgmma_scores(") + (quantised ? "unsigned" : "float") +
+  return wgmma(string("wgmma_scores(") + (quantised ? "int" : "float") +
                    "* d, unsigned long long a, unsigned long long b, int adds)",
                variant.tiling.keys, quantised ? "s8" : type,
                quantised ? "@1, @2, adds" : "@1, @2, adds, 1, 1, 0, 0", R"("l"(a), "l"(b))") +

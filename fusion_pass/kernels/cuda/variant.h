@@ -50,7 +50,7 @@ struct Tiling {
   int path, threads, rows, keys;  // a block's tile of scores is rows × keys
   int slice, chunk;               // the features of Q and K, and of V, that it holds at once
   int stages, query_stages;       // Hopper's buffers for K and for V, and for Q
-  int shared_bytes;
+  int shared_bytes, resident;     // so many blocks share a multiprocessor
 };
 
 struct Variant {
@@ -65,15 +65,34 @@ constexpr bool any_term(const Features& features, Test test) {
   return false;
 }
 
+// Whether only bands hide keys, so that a survey would find nothing but their norms.
+constexpr bool has_only_bands(const Features& features) {
+  return features.term_count &&
+         !any_term(features, [](const TermFeatures& x) { return x.is_surveyed() || x.slopes; });
+}
+
+// The buffers in which a Hopper block of so many rows can find those itself. Most have no room.
+constexpr int hidden_stages(const Features& features, int rows) {
+  const auto adds = [](const TermFeatures& x) { return x.action == static_cast<int>(Action::add); };
+  const bool fits = features.head_size <= 64 && features.value_size <= 64 && rows == 128;
+  return fits && has_only_bands(features) && any_term(features, adds) ? 2 : 0;
+}
+
 constexpr int operand_bytes(int operands) { return operands >= kTf32 ? 4 : 2; }
 constexpr int round_up(int number, int step) { return (number + step - 1) / step * step; }
 
+constexpr int part_bytes(int columns) { return 4 * columns + 32; }  // of a decoding warp's row
+
 constexpr int kRowPadding = 16;      // bytes, which spread mma.sync's rows over the banks
 constexpr int kPanel = 64;           // features in one of Hopper's swizzled 128-byte rows
-constexpr int kControlBytes = 1024;  // Hopper's barriers and items
+constexpr int kControlBytes = 1280;  // Hopper's barriers and items
+constexpr int kItemBytes = 64;       // the item of any other block
 constexpr int kHopperSlots = 4;      // the items that a block may have planned at once
 constexpr int kListed = 1024, kListBytes = 2 * kListed;  // an item's list of tiles, if it has terms
 constexpr int kSurveyThreads = 128, kConvertThreads = 256, kMoveThreads = 256;
-constexpr int kMostSplits = 128, kMergedColumns = 128, kMergedSplits = 16;  // the last, by a thread
+constexpr int kMostSplits = 128, kMergedSplits = 16;  // the second, by one thread
+constexpr int merged_columns(int splits) {
+  return splits > kMergedSplits ? 32 : 128;
+}  // by a block
 
 }  // namespace fusion_pass::cuda

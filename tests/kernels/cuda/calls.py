@@ -66,4 +66,4 @@ def packed(length, size, *terms, dtype=np.float16):
 
 def rounded(size=128, *terms, **fields):
     """Long enough for the mode int8 to take integers on Hopper."""
-    return plain(1030, 4100, size, *terms, batch=1, precision="int8", **fields)
+    return plain(1030, 8200, size, *terms, batch=1, precision="int8", **fields)

@@ -23,9 +23,12 @@ Features = record(
     ("terms", TermFeatures * 8),
 )
 Sizes = record(("batch kv_heads group queries keys", ctypes.c_int64))
-Tiling = record(("path threads rows keys slice chunk stages query_stages shared_bytes", _INT))
+Tiling = record(
+    ("path threads rows keys slice chunk stages query_stages", _INT),
+    ("shared_bytes resident", _INT),
+)
 Grid = record(("units pack rows row_tiles key_tiles splits items section", _INT))
-Plan = record(("tiling", Tiling), ("grid", Grid), ("blocks worth_surveying", _INT))
+Plan = record(("tiling", Tiling), ("grid", Grid), ("blocks worth_surveying is_short_band", _INT))
 
 GPUS = {
     "sm_80": Limits(80, 108, 163 * KB, 164 * KB, 40 * KB * KB, False),

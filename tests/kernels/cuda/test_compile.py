@@ -44,7 +44,6 @@ COMMON = {
     "alibi": features(128, CAUSAL | {"slopes": 1}),
     "float32": features(64, CAUSAL, operands=TF32),
     "cached": features(128, CAUSAL | {"offset": 1}, lengths=1),
-    "packed": features(64, PADDING, {"action": 1, "mask": PER_KEY, "slots": 1}),
 }
 RARE = {
     "everything": features(80, *EVERYTHING, softcap=1, prescaled=1),
@@ -57,6 +56,7 @@ RARE = {
     "zeroed": features(64, {"action": 3, "right": 1, "mask": PER_KEY}),
     "rounded first": features(256, PADDING, output_type=F32),
     "odd, full float32": features(43, CAUSAL, operands=SPLIT_TF32, value_size=7),
+    "packed": features(64, PADDING, {"action": 1, "mask": PER_KEY, "slots": 1}),
     "other caches": features(80, lengths=1, key_type=5, value_type=F32),
     "sliced": features(576, CAUSAL, value_size=512),
 }

@@ -69,7 +69,9 @@ def test_tiles_follow_the_shared_memory():
 def test_decoding_reads_a_kv_head_once_and_splits_its_keys_to_fill_the_gpu(gpu, group):
     found = plan(features(128), Sizes(1, 4, group, 1, 32768), GPUS[gpu])
     assert (found.grid.pack, found.grid.row_tiles) == (group, 1)
-    assert 0.9 < found.blocks / GPUS[gpu].multiprocessors <= 4  # and all run at once
+    assert (
+        0.9 < found.blocks / GPUS[gpu].multiprocessors <= found.tiling.resident
+    )  # and all run at once
 
 
 def test_keys_are_split_only_when_there_are_too_few_rows():

@@ -34,6 +34,7 @@ def calls():
     yield plain(40, 70, 520)
     yield plain(2, 1001, 128, causal, padding(1001), outlier=3000)
     yield blocks(300, 1700, -10000.0, outlier=3000)
+    yield plain(250, 500, 64, causal, outlier=3000, batch=1)
     yield rounded(80, causal)
     yield from map(random_attention, range(5))
 

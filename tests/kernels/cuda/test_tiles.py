@@ -59,6 +59,16 @@ def test_tiles_in_the_middle_count_where_their_proof_fails(path, outlier, querie
     assert_matches_reference(call, path, threads)
 
 
+@pytest.mark.parametrize("spoilt", ["query", "key", "none"])
+@pytest.mark.parametrize("threads", [2, 5, 100])
+def test_a_short_causal_row_finds_for_itself_whether_its_fill_hides(spoilt, threads):
+    call = plain(500, 500, 64, Term(right=0, fill=-10000.0), batch=3)
+    if spoilt != "none":
+        getattr(call, spoilt).tensor[1, :, 490 if spoilt == "key" else 5] *= 10000
+    want = reference.attend(call)
+    np.testing.assert_allclose(output(call, want.shape, threads=threads), want, atol=0.02)
+
+
 @pytest.mark.parametrize("path", CUDA_PATHS)
 @pytest.mark.parametrize(("queries", "threads"), [(40, 1), (40, 20), (1, 20)])
 def test_a_row_may_have_more_tiles_than_the_list_has_entries(path, queries, threads):
@@ -117,7 +127,7 @@ def test_8_bit_products_are_close_and_lose_nothing_to_an_offset_in_k(name):
 
 @pytest.mark.parametrize("value", [3000, np.inf, np.nan])
 def test_a_hidden_key_coarsens_no_other(value):
-    call = rounded(128, Term(mask=np.arange(4100) % 50 != 7, action=CAUSAL.action, fill=-np.inf))
+    call = rounded(128, Term(mask=np.arange(8200) % 50 != 7, action=CAUSAL.action, fill=-np.inf))
     call.key.tensor[:, :, 7::50] = value
     assert relative_error(call) < 0.02
 
@@ -125,11 +135,11 @@ def test_a_hidden_key_coarsens_no_other(value):
 @pytest.mark.parametrize("guard", [False, True])
 def test_8_bit_products_keep_a_nan(guard):
     call = rounded(128, CAUSAL, nan_guard=guard)
-    spoilt = {"query": np.s_[0, 0, 5, 9], "key": np.s_[0, 0, 4000, 1]}
+    spoilt = {"query": np.s_[0, 0, 5, 9], "key": np.s_[0, 0, 8000, 1]}
     matrices = {name: with_nan(getattr(call, name), at) for name, at in spoilt.items()}
     assert relative_error(replace(call, **matrices)) < 0.02
 
 
 def test_8_bit_products_take_a_cache():
-    call = replace(stepping([4200, 1500], 1030, 4300, 128, 1), precision="int8")
+    call = replace(stepping([8200, 1500], 515, 8300, 72, 4), precision="int8")
     assert_step_matches(call, "cuda", 2, shared=True)

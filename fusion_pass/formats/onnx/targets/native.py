@@ -90,5 +90,5 @@ class Native:
             notes.append("on CPUs, fp16 is the same as fast; the products stay in fp32")
             notes.append("on CUDA, fp16 needs Q, K and V to lie within ±65,504")
         if "int8" in modes:
-            notes.append("on CUDA, int8 is the same as fast; the products stay in floats")
+            notes.append("on CUDA, int8 takes integers only for long rows on an H100 or H200")
         return notes

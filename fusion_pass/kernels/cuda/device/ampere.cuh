@@ -5,60 +5,108 @@
 #include "cuda/device/decoding.cuh"
 #include "cuda/device/fetch.cuh"
 #include "cuda/device/mma.cuh"
-#include "cuda/device/output.cuh"
+#include "cuda/device/parts.cuh"
 
 namespace fusion_pass::cuda {
 
 constexpr int kSlices = (kHeadSize + kSlice - 1) / kSlice;
 constexpr int kChunks = (kValueSize + kChunk - 1) / kChunk;
 constexpr bool kSteps = kPath == kDecode && kAligned && !kPacked;
+constexpr bool kGuesses = kPath == kAmpere && kBytes == 2 &&
+                          !any_term(kVariant.features, [](TermFeatures f) { return f.zeroes(); });
 
 class Block {
  public:
   INLINE Block(const Arguments& a, const DecodingStep& step)
-      : a_(a),
-        step_(step),
-        item_(plan_item(a, blockIdx.x / kChunks, kList, threadIdx.x < 32, kLikelyHidden)),
-        kv_head_(item_.tile.kv_head(a.problem)) {
-    if (kTerms) __syncthreads();
+      : a_(a), step_(step), item_(*reinterpret_cast<Item*>(shared_memory + kList - kItemBytes)) {
+    if (threadIdx.x < 32) {
+      const Item item = plan_item(a, blockIdx.x / kChunks, kList, kLikelyHidden);
+      if (!lane()) item_ = item;
+    }
+    __syncthreads();
+    kv_head_ = item_.tile.kv_head(a.problem);
+    await_previous_kernel();
   }
 
   INLINE void run() {
     if (kPacked && !__syncthreads_or(stored(threadIdx.x % kRows) >= 0)) return;
-    UNROLL for (int f = 0; f < kFragments; ++f)
-      softmax_[f].start(a_, item_, first_row(f));
+    UNROLL for (int f = 0; f < kFragments; ++f) {
+      if (!part()) softmax_[f].start(a_, item_, first_row(f));
+    }
     if (kSlices == 1) fetch_queries(0);
-    if (kSteps) asm volatile("cp.async.commit_group;" ::: "memory");
+    if (kSteps) close_fetch();
     if (kSteps && step_.key) write_new_rows(a_, step_, item_);
     for (bool is_first = true;; is_first = false) {
-      fetch_slice(item_.visit(0), 0);
-      if (kPath == kDecode) fetch_values(item_.visit(0));
+      fetch_slice(0, 0);
+      if (kPath == kDecode) close_fetch(), fetch_values(0);  // the first visit closes that
       if (kSteps && is_first && step_.rotates_queries) {
-        rotate_queries(a_, step_.rotation, item_.tile, queries(), kKeyPitch, [] {
-          asm volatile("cp.async.wait_group 0;" ::: "memory");
-          __syncthreads();
-        });
+        rotate_queries(a_, step_.rotation, item_.tile, queries(), kKeyPitch,
+                       [] { await_closed_fetches<1>(); });
       }
-      for (int step = 0; step < item_.count; ++step) visit(step);
-      if (!kTerms || !item_.omission.tiles || __syncthreads_and(omission_is_proved())) break;
-      item_.first += item_.count;
-      item_.count = item_.omission.tiles;
-      item_.omission.tiles = 0;
+      _Pragma("unroll 1") for (int step = 0; step < item_.count; ++step) visit(step);
+      if (!kTerms || !item_.omission.tiles || omission_is_proved()) break;
+      if (!threadIdx.x)
+        item_.first += item_.count, item_.count = item_.omission.tiles, item_.omission.tiles = 0;
+      __syncthreads();
     }
-    UNROLL for (int f = 0; f < kFragments; ++f) {
-      write_outputs(a_, item_, first_row(f), first_column(), softmax_[f], outputs_[f],
-                    [&](int within) { return stored(within); });
+    const auto stored = [&](int within) { return this->stored(within); };
+    if constexpr (kParts > 1) {
+      share_part(part(), first_row(0), item_.tile.count(a_.grid), softmax_[0], outputs_[0]);
+      write_parts(a_, item_, first_column(), stored);
+    } else {
+      UNROLL for (int f = 0; f < kFragments; ++f)
+        write_outputs(a_, item_, first_row(f), first_column(), softmax_[f], outputs_[f], stored);
     }
   }
 
  private:
-  static constexpr int kList = (kRows + kKeys) * kKeyPitch + kKeys * kValuePitch;
+  // The buffer of K or of V. A cache of another type has one more, for the converted tile.
+  template <Type T, int Columns, int Size, int Offset>
+  struct Buffers {
+    static constexpr bool kConverts = T != kOutputType;
+    static constexpr int kElement = kConverts ? bytes_of(T) : kBytes;
+    static constexpr int kTile = kKeys * (Columns * kElement + kRowPadding);
+    static constexpr int kEnd =
+        Offset + kTile + kConverts * kKeys * (Columns * kBytes + kRowPadding);
+
+    static INLINE char* fetched() { return shared_memory + Offset; }
+
+    static INLINE void start(const Block& b, const View& view, int step, int first) {
+      if (step >= b.item_.count) return;
+      const Visit visit = b.item_.visit(step);
+      const int batch = b.item_.tile.batch;
+      const char* origin = view.row(batch, b.kv_head_, kPacked ? 0 : visit.key) + first * kElement;
+      if constexpr (kPacked) {
+        fetch<kKeys, Columns, Size>(fetched(), visit.keys, Size - first, [&](int within) {
+          const int row = stored_row(b.a_, batch, visit.key + within);
+          return row < 0 ? nullptr : origin + row * view.row_stride;
+        });
+      } else {
+        fetch<kKeys, Columns, Size, kElement>(fetched(), visit.keys, Size - first, origin,
+                                              view.row_stride);
+      }
+    }
+
+    static INLINE const char* operands(const Block& b, const View& scales, int first) {
+      char* tile = fetched() + kConverts * kTile;
+      if constexpr (kConverts) {
+        convert_tile<T, Columns>(fetched(), tile, Size - first,
+                                 scales.row(0, b.kv_head_, 0) + first * scales.column_stride,
+                                 scales.column_stride);
+      }
+      return tile + part() * kWarpKeys * (Columns * kBytes + kRowPadding);
+    }
+  };
+
+  using Keys = Buffers<Type(kVariant.features.key_type), kSlice, kHeadSize, kRows * kKeyPitch>;
+  using Values = Buffers<Type(kVariant.features.value_type), kChunk, kValueSize, Keys::kEnd>;
+  static constexpr int kList = kVariant.tiling.shared_bytes - (kTerms ? kListBytes : 0);
+  static_assert(sizeof(Item) <= kItemBytes && Values::kEnd + kItemBytes <= kList);
 
   static INLINE char* queries() { return shared_memory; }
-  static INLINE char* keys() { return queries() + kRows * kKeyPitch; }
-  static INLINE char* values() { return keys() + kKeys * kKeyPitch; }
+  static INLINE int part() { return threadIdx.x / 32 % kParts; }
   static INLINE int first_row(int fragment) {
-    return 16 * (threadIdx.x / 32 * kFragments + fragment);
+    return 16 * (threadIdx.x / 32 / kParts * kFragments + fragment);
   }
   static INLINE int first_column() { return blockIdx.x % kChunks * kChunk; }
 
@@ -67,68 +115,66 @@ class Block {
   }
 
   INLINE void fetch_queries(int first) const {
-    fetch<kRows, kSlice>(queries(), kRows, kHeadSize - first, [&](int within) {
+    fetch<kRows, kSlice, kHeadSize>(queries(), kRows, kHeadSize - first, [&](int within) {
       Row row = item_.tile.row(a_.grid, within);
       row.query = stored(within);
       return kPacked && row.query < 0 ? nullptr : row.in(a_.problem.query) + first * kBytes;
     });
   }
 
-  template <int Columns, Type T>
-  INLINE void fetch_keys_of(const View& view, const View& scales, char* tile, Visit visit,
-                            int first, int size) const {
-    constexpr bool kConverts = T != kOutputType;
-    const int batch = item_.tile.batch;
-    const char* start = view.row(batch, kv_head_, kPacked ? 0 : visit.key) +
-                        first * (kConverts ? bytes_of(T) : kBytes);
-    if constexpr (kConverts) {
-      fetch_converted<T, kKeys, Columns>(tile, visit.keys, size - first, start, view.row_stride,
-                                         scales.row(0, kv_head_, 0) + first * scales.column_stride,
-                                         scales.column_stride);
-    } else {
-      fetch<kKeys, Columns>(tile, visit.keys, size - first, [&](int within) {
-        const int row = kPacked ? stored_row(a_, batch, visit.key + within) : within;
-        return kPacked && row < 0 ? nullptr : start + row * view.row_stride;
-      });
-    }
-  }
-
   // A head that is too large for shared memory passes through it in slices, Q's with K's.
-  INLINE void fetch_slice(Visit visit, int slice) const {
-    if constexpr (kSlices > 1) fetch_queries(slice * kSlice);
-    fetch_keys_of<kSlice, Type(kVariant.features.key_type)>(
-        a_.problem.key, step_.key_scales, keys(), visit, slice * kSlice, kHeadSize);
+  INLINE void fetch_slice(int step, int slice) const {
+    if (kSlices > 1 && step < item_.count) fetch_queries(slice * kSlice);
+    Keys::start(*this, a_.problem.key, step, slice * kSlice);
   }
 
-  INLINE void fetch_values(Visit visit) const {
-    fetch_keys_of<kChunk, Type(kVariant.features.value_type)>(
-        a_.problem.value, step_.value_scales, values(), visit, first_column(), kValueSize);
+  INLINE void fetch_values(int step) const {
+    Values::start(*this, a_.problem.value, step, first_column());
   }
 
   INLINE void visit(int step) {
-    const Visit own = item_.visit(step);
     await_and_start([&] {
-      if (kPath != kDecode || step) fetch_values(own);
+      if (kPath != kDecode || step) fetch_values(step);
     });
+    const int skipped = part() * kWarpKeys;
     Scores s[kFragments] = {};
     _Pragma("unroll 1") for (int slice = 0; slice < kSlices; ++slice) {
       if (slice) {
         __syncthreads();
-        fetch_slice(own, slice);
+        fetch_slice(step, slice);
         await_fetches();
       }
-      multiply_keys(queries() + first_row(0) * kKeyPitch, keys(), s);
+      multiply_keys(queries() + first_row(0) * kKeyPitch,
+                    Keys::operands(*this, step_.key_scales, slice * kSlice), s);
     }
-    await_and_start([&] {
-      if (step + 1 < item_.count) fetch_slice(item_.visit(step + 1), 0);
-    });
+    await_and_start([&] { fetch_slice(step + 1, 0); });
+    const Visit whole = item_.visit(step);
+    Weights weights[kFragments];
     UNROLL for (int f = 0; f < kFragments; ++f) {
       Scorer scorer(a_, item_, first_row(f));
-      scorer.prepare(own);
-      softmax_[f].weigh(s[f], scorer.apply(s[f]), outputs_[f]);
-      scorer.zero(s[f]);
+      scorer.prepare({whole.key + skipped, whole.keys - skipped, whole.plain});
+      const Remainder rest = scorer.apply(s[f]);
+      if constexpr (kGuesses) {
+        softmax_[f].weigh(s[f], rest, kWarpKeys, outputs_[f], true, weights[f]);
+      } else {
+        softmax_[f].weigh(s[f], rest, outputs_[f]);
+        scorer.zero(s[f]);
+        as_operands(s[f], weights[f]);
+      }
     }
-    multiply_values(s, values(), outputs_);
+    multiply_values(weights, Values::operands(*this, step_.value_scales, first_column()), outputs_);
+  }
+
+  // A row's maximum over all the parts of the keys. K's buffer is free by then.
+  INLINE float maximum_of(int within, float own) const {
+    if constexpr (kParts > 1) {
+      float* maxima = reinterpret_cast<float*>(Keys::fetched()) + within * kParts;
+      if (!quad_lane()) maxima[part()] = own;
+      __syncthreads();
+      UNROLL for (int i = 0; i < kParts; ++i)
+        own = fmaxf(own, maxima[i]);
+    }
+    return own;
   }
 
   INLINE bool omission_is_proved() const {
@@ -146,26 +192,25 @@ class Block {
         const float scale = fabsf(item_.tile.row(a_.grid, within).scale(a_.problem));
         const bool has_output = item_.tile.row(a_.grid, within).real && stored(within) >= 0;
         proved &= item_.omission.is_negligible(scale * norm_of(sum_across<4>(squares)),
-                                               softmax_[f].maximum[r]) ||
+                                               maximum_of(within, softmax_[f].maximum[r])) ||
                   !has_output;
       }
     }
-    return proved;
+    return __syncthreads_and(proved);
   }
 
   const Arguments& a_;
   const DecodingStep& step_;
-  Item item_;
-  const int kv_head_;
+  Item& item_;  // in shared memory, to spare the registers
+  int kv_head_;
   Softmax softmax_[kFragments];
   Outputs outputs_[kFragments] = {};
 };
 
-extern "C" __global__ __launch_bounds__(kThreads) void attend(
+extern "C" __global__ __launch_bounds__(kThreads, kResident) void attend(
     const __grid_constant__ Arguments a, const __grid_constant__ DecodingStep step) {
-  await_previous_kernel();
-  if (a.grid.splits > 1) let_next_kernel_start();
-  if constexpr (kSteps) {
+  if constexpr (kLengths || kTerms) await_previous_kernel();  // or planning need not wait
+  if constexpr (kSteps && kLengths) {
     const RowTile tile = row_tile_of(a, blockIdx.x / kChunks / a.grid.splits);
     prefetch_step(step, tile.batch, tile.unit);
   }

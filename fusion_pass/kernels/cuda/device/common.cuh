@@ -23,6 +23,9 @@ constexpr int kTerms = kVariant.features.term_count, kPath = kVariant.tiling.pat
 constexpr int kThreads = kVariant.tiling.threads;
 constexpr int kRows = kVariant.tiling.rows, kKeys = kVariant.tiling.keys;
 constexpr int kSlice = kVariant.tiling.slice, kChunk = kVariant.tiling.chunk;
+// In decoding there are few rows, so the warps share out a tile's keys too.
+constexpr int kParts = kPath == kDecode ? kThreads / (2 * kRows) : 1, kWarpKeys = kKeys / kParts;
+constexpr int kStages = kVariant.tiling.stages, kResident = kVariant.tiling.resident;
 constexpr bool kAligned = kVariant.features.aligned, kSoftcap = kVariant.features.softcap;
 constexpr bool kLengths = kVariant.features.lengths, kQuantised = kVariant.features.quantised;
 constexpr int kKeyColumns = kQuantised ? kSlice / 2 : kSlice;  // of 16 bits, on Hopper
@@ -141,16 +144,15 @@ struct Piece {
   static constexpr int kWords = N * bytes_of(T) / 4;
   Word words[kWords] = {};
 
-  // The loads see what the block has written.
   INLINE void read(const char* from) {
     if constexpr (kWords == 1) {
-      words[0] = __ldcg(reinterpret_cast<const Word*>(from));
+      words[0] = *reinterpret_cast<const Word*>(from);
     } else if constexpr (kWords == 2) {
-      const uint2 x = __ldcg(reinterpret_cast<const uint2*>(from));
+      const uint2 x = *reinterpret_cast<const uint2*>(from);
       words[0] = x.x, words[1] = x.y;
     } else {
       UNROLL for (int i = 0; i < kWords; i += 4) {
-        const uint4 x = __ldcg(reinterpret_cast<const uint4*>(from + 4 * i));
+        const uint4 x = *reinterpret_cast<const uint4*>(from + 4 * i);
         words[i] = x.x, words[i + 1] = x.y, words[i + 2] = x.z, words[i + 3] = x.w;
       }
     }

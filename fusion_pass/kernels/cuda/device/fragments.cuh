@@ -7,7 +7,7 @@ namespace fusion_pass::cuda {
 
 // A lane's part of 16 rows of a tile. Element i is in the lane's row row_of(i), and lies
 // column_of(i) past its first column.
-using Scores = float[kKeys / 2];
+using Scores = float[kWarpKeys / 2];
 constexpr int row_of(int i) { return i / 2 % 2; }
 constexpr int column_of(int i) { return i / 4 * 8 + i % 2; }
 
@@ -20,7 +20,7 @@ struct LaneRows {
 
 // 16-bit elements fit the registers all at once, which allows wide loads, and early ones.
 constexpr bool is_staged(int spread, Type type) {
-  return spread >= kPerKey && bytes_of(type) == 2 && kKeys % 32 == 0;
+  return spread >= kPerKey && bytes_of(type) == 2 && kWarpKeys % 32 == 0;
 }
 
 // A lane's elements of a bias or a mask. `start` asks for them, and `finish` makes them ready.
@@ -39,8 +39,8 @@ class Elements {
   INLINE void finish() {
     if constexpr (kStaged && Spread == kDense) {
       if (!wide_) return;
-      UNROLL for (int i = 0; i < kKeys / 4; i += 4) {
-        transpose_in_quad(&pairs_[i / (kKeys / 8)][i % (kKeys / 8)]);
+      UNROLL for (int i = 0; i < kWarpKeys / 4; i += 4) {
+        transpose_in_quad(&pairs_[i / (kWarpKeys / 8)][i % (kWarpKeys / 8)]);
       }
     }
   }
@@ -59,10 +59,10 @@ class Elements {
 
   INLINE void stage(Visit visit) {
     const Index starts = reinterpret_cast<Index>(rows_[0]) | reinterpret_cast<Index>(rows_[1]);
-    wide_ = __all_sync(kWarp, starts % 16 == 4 * quad_lane() && visit.keys >= kKeys);
+    wide_ = __all_sync(kWarp, starts % 16 == 4 * quad_lane() && visit.keys >= kWarpKeys);
     if (wide_) {
-      UNROLL for (int i = 0; i < kDistinct * kKeys / 8; i += 4) {
-        const int r = i / (kKeys / 8), at = i % (kKeys / 8);
+      UNROLL for (int i = 0; i < kDistinct * kWarpKeys / 8; i += 4) {
+        const int r = i / (kWarpKeys / 8), at = i % (kWarpKeys / 8);
         Word* words = pairs_[r] + at;
         if constexpr (Spread == kDense) {
           const uint4 x = __ldg(reinterpret_cast<const uint4*>(rows_[r] + 12 * quad_lane()) + at);
@@ -75,8 +75,8 @@ class Elements {
       }
       return;
     }
-    UNROLL for (int i = 0; i < kDistinct * kKeys / 8; ++i) {
-      const int r = i / (kKeys / 8), column = i % (kKeys / 8) * 8;
+    UNROLL for (int i = 0; i < kDistinct * kWarpKeys / 8; ++i) {
+      const int r = i / (kWarpKeys / 8), column = i % (kWarpKeys / 8) * 8;
       const unsigned short* pair = reinterpret_cast<const unsigned short*>(rows_[r]) + column;
       pairs_[r][column / 8] =
           (column < count_ ? __ldg(pair) : 0) | (column + 1 < count_ ? __ldg(pair + 1) : 0) << 16;
@@ -87,7 +87,7 @@ class Elements {
   int count_;      // of the keys from the lane's first on
   float last_[2];  // the first row's, which the second shares if it can
   bool wide_;
-  Word pairs_[kDistinct][kKeys / 8];
+  Word pairs_[kDistinct][kWarpKeys / 8];
 };
 
 }  // namespace fusion_pass::cuda

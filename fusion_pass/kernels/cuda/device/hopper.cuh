@@ -2,6 +2,7 @@
 // feeds the copy engine, and each of the others computes 64 of an item's rows.
 #pragma once
 
+#include "cuda/device/hopper_norms.cuh"
 #include "cuda/device/hopper_producers.cuh"
 #include "cuda/device/output.cuh"
 #include "cuda/device/wgmma.cuh"
@@ -35,6 +36,7 @@ class Consumer {
     Outputs o = {};  // never read, but without it some releases of ptxas serialise the products
     Weights weights;
     Scorer scorer = open_item();
+    c.queries.await_filled(items_);
     c.keys.await_filled(tiles_);
     await_turn();
     start_next_scores(s);
@@ -44,12 +46,17 @@ class Consumer {
       const int count = uniform(item.count);
       Softmax softmax;
       softmax.start(a_, item, first_row());
-      weigh(scorer, s, visit(item, 0).keys, softmax, o, false, weights);
-      _Pragma("unroll 1") for (int step = 1; step < count; ++step) {
-        scorer.prepare(visit(item, step));
-        start_both(weights, step > 1, o, s);
-        weigh(scorer, s, kKeys, softmax, o, true, weights);
-      }
+      // A warp with no packed token only takes part in the products, and has nothing to prove.
+      const Run& rows = c.slot(slots_).rows;
+      is_idle_ =
+          kPacked && __all_sync(kWarp, rows.end <= first_row() || rows.begin >= first_row() + 16);
+      if (is_idle_) softmax.maximum[0] = softmax.maximum[1] = INF;
+      const Visit first = visit(item, 0);
+      const float factor = key_factor(first);
+      await_scores(s);
+      weigh(scorer, s, factor, first.keys, softmax, o, false, weights);
+      _Pragma("unroll 1") for (int step = 1; step < count; ++step)
+          visit_next(item, step, scorer, s, softmax, o, weights);
       c.queries.release_for_warp(items_++);
       if (c.await_number(++slots_) < 0) {
         start_outputs(weights, ValueRing::tile(tiles_ - 1), count > 1, o);
@@ -57,10 +64,35 @@ class Consumer {
         c.values.release_for_warp(tiles_ - 1);
         return finish_item(softmax, o);
       }
-      scorer = open_item();
+      c.queries.await_filled(items_);
       start_both(weights, count > 1, o, s);
+      scorer = open_item();
+      await_outputs(o);
       finish_item(softmax, o);
     }
+  }
+
+  // A tile is looked up while its products run, unless a bias must be asked for before them. 8-bit
+  // products leave no time for that, so there it is done only if the guess will not do.
+  INLINE void visit_next(const Item& item, int step, Scorer& scorer, Products& s, Softmax& softmax,
+                         Outputs& o, Weights& weights) {
+    constexpr bool kIsEarly = early_term() >= 0;
+    Visit own{};
+    if (kIsEarly) scorer.prepare(own = visit(item, step));
+    start_both(weights, step > 1, o, s);
+    if (!kIsEarly && !kQuantised) scorer.prepare(own = visit(item, step));
+    const float factor = key_factor(own);
+    const bool guesses = !kEveryTileHasWork && __all_sync(kWarp, softmax.steady & (factor > 0));
+    await_outputs(o);
+    await_scores(s);
+    if (guesses && softmax.guess(s, scorer.bare(factor), weights)) return;
+    if (!kIsEarly && kQuantised) scorer.prepare(visit(item, step));
+    weigh(scorer, s, factor, kKeys, softmax, o, true, weights);
+  }
+
+  // What the products of a bare tile are multiplied by, or 0 for any other tile.
+  INLINE float key_factor(Visit visit) const {
+    return kQuantised ? control().factors[KeyRing::stage(tiles_)][quad_lane()] : visit.is_bare();
   }
 
   INLINE int first_row() const { return 16 * warp_; }
@@ -81,7 +113,6 @@ class Consumer {
     const Item& item = control().slot(slots_).item;
     Scorer scorer(a_, item, first_row());
     scorer.prepare(visit(item, 0));
-    control().queries.await_filled(items_);
     return scorer;
   }
 
@@ -89,26 +120,40 @@ class Consumer {
     start_scores(QueryRing::tile(items_) + group_ * 64 * 128, KeyRing::tile(tiles_), s);
   }
 
-  // Returns once the outputs are ready, while the scores may not be. Even a barrier that is open
-  // takes time to pass, so K and V are each awaited while a product runs.
+  // Even a barrier that is open takes time to pass, so K and V are each awaited while a product
+  // runs.
   INLINE void start_both(Weights& weights, bool adds, Outputs& o, Products& s) const {
     await_turn();
     start_outputs(weights, ValueRing::tile(tiles_ - 1), adds, o);
     control().keys.await_filled(tiles_);
     start_next_scores(s);
     pass_turn();
+  }
+
+  INLINE void await_outputs(Outputs& o) const {
     await_product<1>(o);
     control().values.release_for_warp(tiles_ - 1);
   }
 
-  INLINE void weigh(Scorer& scorer, Products& products, int keys, Softmax& softmax, Outputs& o,
-                    bool has_outputs, Weights& weights) {
+  INLINE void await_scores(Products& s) {
     control().values.await_filled(tiles_);
-    await_product<0>(products);
+    await_product<0>(s);
     control().keys.release_for_warp(tiles_++);
+  }
+
+  INLINE void weigh(Scorer& scorer, Products& products, float factor, int keys, Softmax& softmax,
+                    Outputs& o, bool has_outputs, Weights& weights) {
+    if (is_idle_) {
+      UNROLL for (Word& pair : weights)
+        pair = 0;
+      return;
+    }
+    pin(products);  // or a guess would keep its conversions for here
     Scores room;
     Scores& s = as_floats(products, room);
-    softmax.weigh(s, scorer.apply(s), keys, o, has_outputs, weights);
+    const bool is_bare = kQuantised && !kEveryTileHasWork && __all_sync(kWarp, factor > 0);
+    softmax.weigh(s, is_bare ? scorer.bare(factor) : scorer.apply(s), keys, o, has_outputs,
+                  weights);
   }
 
   INLINE void finish_item(const Softmax& softmax, Outputs& o) const {
@@ -117,15 +162,17 @@ class Consumer {
       const float least = -max_across(-fminf(softmax.maximum[0], softmax.maximum[1]));
       if (lane() == 0) slot.maxima[warp_] = least;
     }
-    write_outputs(a_, slot.item, first_row(), 0, softmax, o, [&](int within) {
-      return slot.rows.row(a_, slot.item.tile.batch, slot.item.tile.index * kRows, within);
-    });
+    if (!is_idle_)
+      write_outputs(a_, slot.item, first_row(), 0, softmax, o, [&](int within) {
+        return slot.rows.row(a_, slot.item.tile.batch, slot.item.tile.index * kRows, within);
+      });
     control().items.release(slots_ - 1);
   }
 
   const Arguments& a_;
   const int warp_, group_;
   Word slots_ = 0, items_ = 0, tiles_ = 0;
+  bool is_idle_ = false;
 };
 
 // The first warpgroup hands most of its registers to the others.
@@ -144,7 +191,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1)
     } else if (warp < 3) {
       load_tiles(a, maps, warp == 2);
     } else if constexpr (kTerms > 0) {
-      measure_queries(a);
+      measure_norms(a, maps);
     }
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kConsumerRegisters));

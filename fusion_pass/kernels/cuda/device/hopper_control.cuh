@@ -13,6 +13,10 @@ using QueryRing = TileRing<kVariant.tiling.query_stages, kRows, kKeyColumns, 0>;
 using KeyRing = TileRing<kVariant.tiling.stages, kKeys, kKeyColumns, QueryRing::kEnd>;
 using ValueRing = TileRing<kVariant.tiling.stages, kKeys, kChunk, KeyRing::kEnd>;
 
+constexpr bool kMayMeasureKeys = hidden_stages(kVariant.features, kRows) > 0;
+using HiddenKeyRing = TileRing<2, kKeys, kKeyColumns, ValueRing::kEnd>;
+constexpr int kControl = kMayMeasureKeys ? HiddenKeyRing::kEnd : ValueRing::kEnd;
+
 // In place of an item's number. A block finishes an item only as it starts the next, so the planner
 // sends a pause before it waits for the last ones.
 constexpr int kPause = -1, kStop = -2;
@@ -30,13 +34,17 @@ struct Control {
   QueryRing queries;
   KeyRing keys;
   ValueRing values;
+  HiddenKeyRing hidden_keys;
   Ring<kSlots> items;
   Barrier nearly_loaded[kSlots];
   Slot slots[kSlots];
+  // With each 8-bit tile of K: its lane steps if it is bare, and otherwise 0.
+  float factors[kQuantised ? kStages : 1][4];
 
   INLINE void initialise() {
     queries.initialise(kConsumerWarps + (kTerms ? 32 : 0));
     keys.initialise(kConsumerWarps), values.initialise(kConsumerWarps);
+    if (kMayMeasureKeys) hidden_keys.initialise(32);
     items.initialise(kThreads - (kTerms ? 32 : 64), 32);
     UNROLL for (int i = 0; i < kSlots; ++i)
       nearly_loaded[i].initialise(1);
@@ -56,9 +64,9 @@ struct Control {
 };
 
 static_assert(sizeof(Control) <= kControlBytes);
-constexpr int kLists = ValueRing::kEnd + kControlBytes;  // each slot's item has one
+constexpr int kLists = kControl + kControlBytes;  // each slot's item has one
 static_assert(kLists + (kTerms ? kSlots * kListBytes : 0) == kVariant.tiling.shared_bytes);
 
-INLINE Control& control() { return *reinterpret_cast<Control*>(shared_memory + ValueRing::kEnd); }
+INLINE Control& control() { return *reinterpret_cast<Control*>(shared_memory + kControl); }
 
 }  // namespace fusion_pass::cuda

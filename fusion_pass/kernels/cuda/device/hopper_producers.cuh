@@ -1,9 +1,15 @@
-// The four warps that keep a Hopper block's other warpgroups supplied.
+// The three warps that keep a Hopper block's other warpgroups supplied.
 #pragma once
 
 #include "cuda/device/hopper_control.cuh"
 
 namespace fusion_pass::cuda {
+
+// Whether an item can be planned and opened with no look at the inputs, and so before they are
+// ready.
+constexpr bool kPlansAhead = (!kTerms || has_only_bands(kVariant.features)) && !kLengths &&
+                             !kQuantised && !kVariant.features.prescaled &&
+                             !any_term(kVariant.features, [](TermFeatures f) { return f.offset; });
 
 // Takes items and plans them. If an omission is not proved, its item goes round again with more.
 class Planner {
@@ -12,7 +18,7 @@ class Planner {
       : a_(a), level_(a.grid.splits > 1 ? kLikelyHidden : kBoldLevel) {}
 
   INLINE void run() {
-    await_previous_kernel();
+    if (!kPlansAhead || a_.key_norms || a_.claimed) await_previous_kernel();
     for (int fresh = blockIdx.x, taken = 0;;) {
       const bool room = issued_ - retired_ < kSlots;
       int number = -1;
@@ -35,7 +41,8 @@ class Planner {
  private:
   // Uneven items are drawn from a counter, and as late as may be, so that blocks end together.
   INLINE int claim(int last) const {
-    if (!kTerms || !a_.claimed) return last + gridDim.x;
+    // Otherwise the blocks go back and forth, so that none takes the longest of every round.
+    if (!kTerms || !a_.claimed) return 2 * (last / gridDim.x + 1) * gridDim.x - 1 - last;
     if (issued_) control().await_nearly_loaded(issued_ - 1);
     return gridDim.x + uniform(lane() ? 0 : atomicAdd(a_.claimed, 1));
   }
@@ -47,10 +54,22 @@ class Planner {
       if (!rows.end) return;
       if (lane() == 0) control().slot(issued_).rows = rows;
     }
-    Item item = plan_item(a_, number, kLists + issued_ % kSlots * kListBytes, true, level_);
+    Item item = plan_item(a_, number, kLists + issued_ % kSlots * kListBytes, level_);
     if (kTerms && omits_nothing_) item.count += item.omission.tiles, item.omission.tiles = 0;
+    if (kPacked && !omits_nothing_) cut_at_end(item);
     omits_nothing_ = false;
     issue(item, number);
+  }
+
+  // Where a sequence's tokens end inside the item's last tile, so do its keys. That tile then has
+  // no absent token to hide.
+  INLINE void cut_at_end(Item& item) const {
+    __syncwarp();
+    const int key = item.visit(0).key;
+    const Run run = Run::of<kKeys>(a_, item.tile.batch, key);
+    const bool is_last = key >= item.visit(item.count - 1).key;
+    if (is_last && run.unbroken && !run.begin && run.end < kKeys)
+      item.keys = min(item.keys, key + run.end);
   }
 
   INLINE void issue(const Item& item, int number) {
@@ -99,12 +118,40 @@ INLINE void load_tile(const Arguments& a, Tiles& ring, Word count, const TensorM
   }
 }
 
+INLINE void share_factors(const Arguments& a, Word count, int batch, int kv_head, Visit visit) {
+  const Index tile = (batch * a.problem.kv_heads + kv_head) * a.grid.key_tiles + visit.key / kKeys;
+  const float factor = visit.is_bare() ? __ldg(a.lane_steps + 4 * tile + quad_lane()) : 0;
+  control().keys.await_free(count);
+  if (lane() < 4) control().factors[KeyRing::stage(count)][lane()] = factor;
+  __syncwarp();
+}
+
+// While the first item is planned, its queries and its likely first keys can be on their way.
+INLINE void prefetch_first_item(const Arguments& a, const TensorMaps& maps, bool loads_values) {
+  const Problem& p = a.problem;
+  const RowTile tile = row_tile_of(a, blockIdx.x / a.grid.splits);
+  const int kv_head = tile.kv_head(p), row = tile.index * kRows;
+  const int key =
+      min(Index{row} + kRows - 1 + max(p.keys - p.queries, Index{0}), p.keys - 1) / kKeys * kKeys;
+  const auto ask = [&](auto ring, const TensorMap& map, const View& view, int head, int first) {
+    ring->prefetch(map, view.batch_stride ? tile.batch : 0, view.head_stride ? head : 0, first);
+  };
+  await_previous_kernel();
+  if (lane()) return;
+  if (loads_values) return ask(&control().values, maps.value, p.value, kv_head, key);
+  ask(&control().queries, maps.query, p.query, tile.unit, row);
+  ask(&control().keys, maps.key, p.key, kv_head, key);
+}
+
 // One warp loads Q and K, and another V, so that neither waits for the other's buffers.
 INLINE void load_tiles(const Arguments& a, const TensorMaps& maps, bool loads_values) {
   const Problem& p = a.problem;
   Control& c = control();
   Word items = 0, tiles = 0;
   prefetch(maps.query), prefetch(loads_values ? maps.value : maps.key);
+  if (kTerms && !kPacked && !kQuantised) prefetch_first_item(a, maps, loads_values);
+  __syncwarp();
+  await_previous_kernel();
   for (Word count = 0;; c.items.release(count++)) {
     const int number = c.await_number(count);
     if (number == kStop) return;
@@ -124,42 +171,11 @@ INLINE void load_tiles(const Arguments& a, const TensorMaps& maps, bool loads_va
       if (loads_values) {
         load_tile<true>(a, c.values, tiles, maps.value, p.value, batch, kv_head, visit.key, run);
       } else {
+        if constexpr (kQuantised) share_factors(a, tiles, batch, kv_head, visit);
         load_tile<false>(a, c.keys, tiles, maps.key, p.key, batch, kv_head, visit.key, run);
         if (step == item.count - 2) nearly_loaded.arrive_for_warp();
       }
     }
-  }
-}
-
-INLINE float largest_query_norm(const Arguments& a, const Item& item, const char* tile) {
-  float most = 0;
-  _Pragma("unroll 1") for (int within = lane(); within < kRows; within += 32) {
-    const Row own = item.tile.row(a.grid, within);
-    float squares = kQuantised ? a.rounded_queries[own.number(a.problem)].squares : 0;
-    // The swizzle only reorders a row, and a sum does not mind.
-    _Pragma("unroll 2") for (int i = 0; !kQuantised && i < 8 * QueryRing::kPanels; ++i) {
-      const char* row = tile + i / 8 * QueryRing::kPanelBytes + within * 128;
-      squares += sum_of_squares(reinterpret_cast<const uint4*>(row)[(i + lane()) % 8]);
-    }
-    most = fmaxf(most, fabsf(own.scale(a.problem)) * norm_of(squares));
-  }
-  return max_across(most);
-}
-
-INLINE void measure_queries(const Arguments& a) {
-  Control& c = control();
-  Word items = 0;
-  for (Word count = 0;; c.items.release(count++)) {
-    const int number = c.await_number(count);
-    if (number == kStop) return;
-    if (number == kPause) continue;
-    Slot& slot = c.slot(count);
-    c.queries.await_filled(items);
-    if (slot.item.omission.tiles && slot.item.omission.needs_query_norm()) {
-      const float norm = largest_query_norm(a, slot.item, QueryRing::tile(items));
-      if (lane() == 0) slot.query_norm = norm;
-    }
-    c.queries.release(items++);
   }
 }
 

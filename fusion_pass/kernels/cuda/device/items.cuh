@@ -8,6 +8,8 @@ namespace fusion_pass::cuda {
 struct Visit {
   int key, keys;  // a tile's first, and how many there are from it on
   bool plain;
+
+  INLINE bool is_bare() const { return plain && keys >= kKeys; }
 };
 
 // With terms, an item has a list in shared memory: the tiles that look visible in rising order,
@@ -57,8 +59,7 @@ INLINE Summary surveyed(Which which, const Arguments& a, const RowTile& tile, in
 }
 
 // Lists an item's tiles, and narrows it to those that do not look hidden. A lane judges an entry.
-// Where several warps plan one item, one `writes`.
-INLINE void leave_out_hidden(const Arguments& a, float level, bool writes, Item& item) {
+INLINE void leave_out_hidden(const Arguments& a, float level, Item& item) {
   const Problem& p = a.problem;
   const int tiles = item.count;
   const Outlook outlook(a, item.tile);
@@ -75,7 +76,9 @@ INLINE void leave_out_hidden(const Arguments& a, float level, bool writes, Item&
     _Pragma("unroll 1") for (int part = 0; part < 1 << item.shift; ++part) {
       UNROLL for (int i = 0; i < kAtOnce; ++i) {
         const int tile = min((first + 32 * i + lane() << item.shift) + part, tiles - 1);
-        norms[i] = fmaxf(norms[i], a.key_norms ? a.key_norms[first_norm + tile] : INF);
+        norms[i] = fmaxf(norms[i], a.key_norms       ? a.key_norms[first_norm + tile]
+                                   : a.measures_keys ? 0
+                                                     : INF);
         const Verdict own =
             outlook.judge(tile, [&](auto which) { return surveyed(which, a, item.tile, tile); });
         verdicts[i] = part ? verdicts[i] | own : own;
@@ -94,7 +97,7 @@ INLINE void leave_out_hidden(const Arguments& a, float level, bool writes, Item&
       const int entry = first + 32 * i + lane();
       const Word seen = __ballot_sync(kWarp, entry < entries && !hidden);
       const int before = visible + __popc(seen & (1u << lane()) - 1);
-      if (writes && entry < entries)
+      if (entry < entries)
         item.entries()[hidden ? entries - 1 - (entry - before) : before] =
             entry | (verdicts[i].plain ? kPlain : 0);
       visible += __popc(seen);
@@ -108,7 +111,7 @@ INLINE void leave_out_hidden(const Arguments& a, float level, bool writes, Item&
 }
 
 // For a whole warp. Tiles whose terms take more than -level from the scores look hidden.
-INLINE Item plan_item(const Arguments& a, int number, int list, bool writes, float level) {
+INLINE Item plan_item(const Arguments& a, int number, int list, float level) {
   const Grid& grid = a.grid;
   Item item{};
   item.tile = row_tile_of(a, Word(number) / grid.splits);
@@ -116,7 +119,7 @@ INLINE Item plan_item(const Arguments& a, int number, int list, bool writes, flo
   item.keys = keys_of(a.problem, item.tile.batch);
   item.count = max(1, (item.keys + kKeys - 1) / kKeys);
   item.list = list;
-  if constexpr (kTerms > 0) leave_out_hidden(a, level, writes, item);
+  if constexpr (kTerms > 0) leave_out_hidden(a, level, item);
   if (grid.splits > 1) {
     // For the proof, the last split must see a key of every row: it takes a band's whole edge.
     const int queries = item.tile.row(grid, kRows - 1).query - item.tile.row(grid, 0).query;

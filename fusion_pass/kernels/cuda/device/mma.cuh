@@ -5,7 +5,7 @@
 
 namespace fusion_pass::cuda {
 
-constexpr int kFragments = kRows / (kThreads / 32) / 16;  // of 16 rows, in each warp
+constexpr int kFragments = kRows * kParts / (kThreads / 32) / 16;  // of 16 rows, in each warp
 constexpr int kKeyPitch = kSlice * kBytes + kRowPadding,
               kValuePitch = kChunk * kBytes + kRowPadding;
 
@@ -87,7 +87,7 @@ INLINE void multiply_keys(const char* queries, const char* keys, Scores (&s)[kFr
     UNROLL for (int f = 0; f < kFragments; ++f) {
       q[f] = load_matrices(queries + 16 * f * kKeyPitch + byte);
     }
-    UNROLL for (int key = 0; key < kKeys; key += 16) {
+    UNROLL for (int key = 0; key < kWarpKeys; key += 16) {
       const Operand k = load_matrices(keys + key * kKeyPitch + byte);
       UNROLL for (int f = 0; f < kFragments; ++f)
         multiply(s[f] + key / 2, q[f], k);
@@ -95,23 +95,30 @@ INLINE void multiply_keys(const char* queries, const char* keys, Scores (&s)[kFr
   }
 }
 
+using Weights = Word[kWarpKeys * kBytes / 8];  // as the left operands of the second product
+
 // A lane's weights are for keys 2t and 2t + 1, where TF32 wants t and t + 4. The order of a sum is
 // free, so V's rows are read in the weights' order.
-INLINE void multiply_values(const Scores (&s)[kFragments], const char* values,
+INLINE void as_operands(const Scores& s, Weights& weights) {
+  UNROLL for (int i = 0; i < kWarpKeys * kBytes / 8; ++i) {
+    if constexpr (kBytes == 2) {
+      weights[i] = pack<kOperandType>(s[2 * i], s[2 * i + 1]);
+    } else {
+      weights[i] = __float_as_uint(s[i / 4 * 4 + i % 2 * 2 + i / 2 % 2]);
+    }
+  }
+}
+
+INLINE void multiply_values(const Weights (&all)[kFragments], const char* values,
                             Outputs (&o)[kFragments]) {
   constexpr int kStep = 32 / kBytes;
   values += kBytes == 2 ? lane() % 16 * kValuePitch + lane() / 16 * 16
                         : 2 * quad_lane() * kValuePitch + 4 * quad();
-  UNROLL for (int key = 0; key < kKeys; key += kStep) {
+  UNROLL for (int key = 0; key < kWarpKeys; key += kStep) {
     Operand weights[kFragments];
     UNROLL for (int f = 0; f < kFragments; ++f) {
-      const float* from = s[f] + key / 2;
-      Word words[4];
-      UNROLL for (int i = 0; i < 4; ++i) {
-        words[i] = kBytes == 2 ? pack<kOperandType>(from[2 * i], from[2 * i + 1])
-                               : __float_as_uint(from[i % 2 * 2 + i / 2]);
-      }
-      weights[f] = words;
+      const Word* own = all[f] + key / kStep * 4;
+      weights[f] = Operand({own[0], own[1], own[2], own[3]});
     }
     UNROLL for (int column = 0; column < kChunk; column += 16) {
       const char* at = values + key * kValuePitch + column * kBytes;

@@ -7,6 +7,31 @@ namespace fusion_pass::cuda {
 
 INLINE bool gives_zeros(const Problem& p, float sum) { return p.nan_guard ? !(sum > 0) : sum == 0; }
 
+// One column of some splits' output, before the division.
+struct Part {
+  float maximum, sum, output;
+};
+
+// The time goes on waiting for memory, so all N parts are asked for at once.
+template <int N, typename PartAt>
+INLINE Part add_up(int count, PartAt part_at) {
+  Part parts[N], total{-INF, 0, 0};
+  UNROLL for (int i = 0; i < N; ++i)
+    parts[i] = i < count ? part_at(i) : Part{-INF, 0, 0};
+  UNROLL for (const Part& part : parts)
+    total.maximum = fmaxf(total.maximum, part.maximum);
+  UNROLL for (const Part& part : parts) {
+    const float weight = power_of_two((part.maximum - pivot(total.maximum)) * kLog2E);
+    total.sum += weight * part.sum, total.output += weight * part.output;
+  }
+  return total;
+}
+
+INLINE void write_result(const Problem& p, char* row, int column, Part total) {
+  store<kOutputType>(row, column,
+                     gives_zeros(p, total.sum) ? 0 : __fdividef(total.output, total.sum));
+}
+
 // Row r of a fragment. `columns` of it, from `row` on, exist. The whole warp must call this.
 template <Type T, bool Aligned>
 INLINE void write_row(const Outputs& o, int r, char* row, int columns, bool real) {

@@ -90,6 +90,13 @@ struct TileRing : Ring<Stages> {
     __syncwarp();
   }
 
+  static INLINE void prefetch(const TensorMap& map, int batch, int head, int row) {
+    UNROLL for (int panel = 0; panel < kPanels; ++panel) {
+      asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(&map),
+                   "r"(panel * kPanel), "r"(row), "r"(head), "r"(batch));
+    }
+  }
+
   // The same for rows that lie anywhere. row_at(r) is a row's number, or -1 for one of zeros.
   template <typename RowAt>
   INLINE void gather(Word count, const char* start, Index pitch, int columns, RowAt row_at) {

@@ -8,15 +8,41 @@ namespace fusion_pass::cuda {
 // A block takes kKeys rows, and a thread 8 features of some of them.
 class Quantiser {
  public:
+  // Of a query head, or of the KV head's keys if `head` is negative.
+  INLINE Quantiser(const Arguments& a, const Quantising& q, int batch, int kv_head, int head,
+                   int first)
+      : a_(a),
+        q_(q),
+        batch_(batch),
+        kv_head_(kv_head),
+        head_(head),
+        first_(first),
+        keys_(keys_of(a.problem, batch)) {}
+
+  INLINE void run() {
+    const Eight sample =
+        read(q_.key, kv_head_, (2 * row(0) + 1) * Index{keys_} / (2 * kAtOnce), keys_);
+    UNROLL for (int i = 0; i < kRounds; ++i) {
+      pieces_[i] = read(head_ < 0 ? q_.key : q_.query, head_ < 0 ? kv_head_ : head_,
+                        first_ + row(i), head_ < 0 ? keys_ : a_.problem.queries);
+    }
+    find_centre(sample);
+    head_ < 0 ? round_keys() : round_queries();
+  }
+
+ private:
+  using Eight = Piece<kOutputType, 8>;
+  static constexpr int kLanes = kSlice <= 128 ? 16 : 32, kAtOnce = kConvertThreads / kLanes;
+  static constexpr int kRounds = kQuantised ? kKeys / kAtOnce : 1;
+  static constexpr float kIntegerBase = 0x1.8p23f;  // adding it rounds a number into the last bits
+  static constexpr float kLeastStep = 0x1p-120f;
+
   // A channel of K often has a large offset, which would coarsen the others. So the keys lose a
   // centre: in each channel, the number nearest to 0 in the range of a few of them.
-  INLINE Quantiser(const Arguments& a, const Quantising& q, int batch, int kv_head)
-      : a_(a), q_(q), batch_(batch), kv_head_(kv_head), keys_(keys_of(a.problem, batch)) {
+  INLINE void find_centre(const Eight& sample) {
     __shared__ float samples[kAtOnce][8 * kLanes], centres[8 * kLanes];
-    const Index key = (2 * row(0) + 1) * Index{keys_} / (2 * kAtOnce);
-    const Features8 sample = read(q.key, kv_head, key, keys_);
     UNROLL for (int c = 0; c < 8; ++c)
-      samples[row(0)][column() + c] = sample[c];
+      samples[row(0)][c * kLanes + column() / 8] = sample[c];
     __syncthreads();
     if (threadIdx.x < 8 * kLanes) {
       float least = INF, most = -INF;
@@ -27,69 +53,63 @@ class Quantiser {
     }
     __syncthreads();
     UNROLL for (int c = 0; c < 8; ++c)
-      centre_[c] = centres[column() + c];
+      centre_[c] = centres[c * kLanes + column() / 8];
   }
 
-  INLINE void round_queries(int head, int first) const {
-    const Problem& p = a_.problem;
-    Features8 pieces[kRounds];
-    UNROLL for (int i = 0; i < kRounds; ++i)
-      pieces[i] = read(q_.query, head, first + row(i), p.queries);
+  INLINE void round_queries() const {
+    const Row first{batch_, head_, first_ + row(0)};
+    RoundedQuery* rounded = a_.rounded_queries + first.number(a_.problem);
+    const char* to = first.in(q_.rounded_query);
     UNROLL for (int i = 0; i < kRounds; ++i) {
-      float x[8], centre = 0, squares = 0;
+      float x[8], centre = 0;
       UNROLL for (int c = 0; c < 8; ++c)
-        x[c] = pieces[i][c], centre += x[c] * centre_[c], squares += x[c] * x[c];
-      const RoundedQuery rounded{step_of(x), sum_across<kLanes>(centre),
-                                 sum_across<kLanes>(squares)};
-      const Row own{batch_, head, first + row(i)};
-      if (own.query >= p.queries) continue;
-      write(own.in(q_.rounded_query), x, rounded.step);
-      if (!column()) a_.rounded_queries[own.number(p)] = rounded;
+        x[c] = pieces_[i][c], centre += x[c] * centre_[c];
+      const RoundedQuery own{step_of(x), sum_across<kLanes>(centre)};
+      if (first_ + row(i) >= int(a_.problem.queries)) continue;
+      write(to + i * kAtOnce * kSlice, x, own.step);
+      if (!column()) rounded[i * kAtOnce] = own;
     }
   }
 
   // The keys that one lane of the attention sees share a step, unless that would coarsen one of
   // them much, or one is not finite.
-  INLINE void round_keys(int first) const {
+  INLINE void round_keys() const {
     __shared__ float largest[kAtOnce];
     const Problem& p = a_.problem;
-    float x[kRounds][8], steps[kRounds], shared = kLeastStep;
-    UNROLL for (int i = 0; i < kRounds; ++i) {
-      const Features8 piece = read(q_.key, kv_head_, first + row(i), keys_);
+    float x[8], steps[kRounds], shared = kLeastStep;
+    const auto centred = [&](int i) -> const float (&)[8] {
       UNROLL for (int c = 0; c < 8; ++c)
-        x[i][c] = first + row(i) < keys_ ? piece[c] - centre_[c] : 0;
-    }
+        x[c] = first_ + row(i) < keys_ ? pieces_[i][c] - centre_[c] : 0;
+      return x;
+    };
     UNROLL for (int i = 0; i < kRounds; ++i)
-      shared = fmaxf(shared, steps[i] = step_of(x[i]));
+      shared = fmaxf(shared, steps[i] = step_of(centred(i)));
     if (!column()) largest[row(0)] = shared;
     __syncthreads();
-    UNROLL for (int other = 0; other < kAtOnce; ++other) {
-      if (other % 8 / 2 == row(0) % 8 / 2) shared = fmaxf(shared, largest[other]);
-    }
-    bool even = shared < INF;
+    const int quad_lane = row(0) % 8 / 2;
+    UNROLL for (int other = 0; other < kAtOnce; other += 8)
+      shared =
+          fmaxf(shared, fmaxf(largest[other + 2 * quad_lane], largest[other + 2 * quad_lane + 1]));
+    bool is_even = shared < INF;
     UNROLL for (int i = 0; i < kRounds; ++i)
-      even &= first + row(i) >= keys_ || 4 * steps[i] >= shared;
-    even = __syncthreads_and(even);
-    float* stored = a_.key_steps + (batch_ * p.kv_heads + kv_head_) * a_.grid.key_tiles * kKeys;
+      is_even &= first_ + row(i) >= keys_ || 4 * steps[i] >= shared;
+    is_even = __syncthreads_and(is_even);
+    const Index tile = (batch_ * p.kv_heads + kv_head_) * a_.grid.key_tiles + first_ / kKeys;
+    if (!column() && row(0) == 2 * quad_lane)
+      a_.lane_steps[4 * tile + quad_lane] = is_even ? shared : 0;
+    const char* to = q_.rounded_key.row(batch_, kv_head_, first_);
     UNROLL for (int i = 0; i < kRounds; ++i) {
-      const int key = first + row(i);
-      if (!column()) stored[key] = even ? shared : -steps[i];
-      if (key < p.keys)
-        write(q_.rounded_key.row(batch_, kv_head_, key), x[i], even ? shared : steps[i]);
+      const float step = is_even ? shared : steps[i];
+      if (!column()) a_.key_steps[tile * kKeys + row(i)] = step;
+      if (first_ + row(i) < int(p.keys)) write(to + row(i) * kSlice, centred(i), step);
     }
   }
-
- private:
-  using Features8 = Piece<kOutputType, 8>;
-  static constexpr int kLanes = kSlice <= 128 ? 16 : 32, kAtOnce = kConvertThreads / kLanes;
-  static constexpr int kRounds = kQuantised ? kKeys / kAtOnce : 1;
-  static constexpr float kLeastStep = 0x1p-120f;
 
   static INLINE int row(int round) { return round * kAtOnce + threadIdx.x / kLanes; }
   static INLINE int column() { return threadIdx.x % kLanes * 8; }
 
-  INLINE Features8 read(const View& view, int head, Index index, Index count) const {
-    Features8 piece;
+  INLINE Eight read(const View& view, int head, Index index, Index count) const {
+    Eight piece;
     if (index < count && column() < kHeadSize)
       piece.read(view.row(batch_, head, index) + column() * bytes_of(kOutputType));
     return piece;
@@ -104,12 +124,11 @@ class Quantiser {
            (1.f / 127);
   }
 
-  // Adding 1.5 × 2^23 leaves a rounded number in a float's last bits.
   static INLINE void write(const char* row, const float (&x)[8], float step) {
-    const float inverse = __frcp_rn(step);
+    const float inverse = __fdividef(1, step);
     const auto pair = [&](int c) {
-      return __byte_perm(__float_as_uint(fmaf(x[c], inverse, 0x1.8p23f)),
-                         __float_as_uint(fmaf(x[c + 1], inverse, 0x1.8p23f)), 0x40);
+      return __byte_perm(__float_as_uint(fmaf(x[c], inverse, kIntegerBase)),
+                         __float_as_uint(fmaf(x[c + 1], inverse, kIntegerBase)), 0x40);
     };
     if (column() < kSlice)
       *reinterpret_cast<uint2*>(const_cast<char*>(row) + column()) = {
@@ -118,23 +137,26 @@ class Quantiser {
 
   const Arguments& a_;
   const Quantising& q_;
-  const int batch_, kv_head_, keys_;
+  const int batch_, kv_head_, head_, first_, keys_;
+  Eight pieces_[kRounds];
   float centre_[8];
 };
 
 // For each KV head, one block for each tile of its keys, and then for those of its queries.
-extern "C" __global__ __launch_bounds__(kConvertThreads) void quantise(
-    const __grid_constant__ Arguments a, const __grid_constant__ Quantising q) {
+extern "C" __global__ __launch_bounds__(
+    kConvertThreads,
+    kOutputType == Type::f32 ? 2 : 3) void quantise(const __grid_constant__ Arguments a,
+                                                    const __grid_constant__ Quantising q) {
   if constexpr (kQuantised) {
     const Problem& p = a.problem;
     const int query_tiles = ceil_div(p.queries, kKeys), group = p.group, kv_heads = p.kv_heads;
     const int tiles = a.grid.key_tiles + group * query_tiles;
     const int head = blockIdx.x / tiles, tile = blockIdx.x % tiles - a.grid.key_tiles;
+    const int kv_head = head % kv_heads;
     await_previous_kernel();
-    const Quantiser quantiser(a, q, head / kv_heads, head % kv_heads);
-    if (tile < 0) return quantiser.round_keys((tile + a.grid.key_tiles) * kKeys);
-    quantiser.round_queries(head % kv_heads * group + tile / query_tiles,
-                            tile % query_tiles * kKeys);
+    Quantiser(a, q, head / kv_heads, kv_head, tile < 0 ? -1 : kv_head * group + tile / query_tiles,
+              (tile < 0 ? tile + a.grid.key_tiles : tile % query_tiles) * kKeys)
+        .run();
   }
 }
 

@@ -29,7 +29,7 @@ struct Softmax {
   // Turns scores into weights, in place.
   INLINE void weigh(Scores& s, Remainder rest, Outputs& outputs) {
     raise_maxima(s, rest, outputs, true);
-    UNROLL for (int i = 0; i < kKeys / 2; ++i)
+    UNROLL for (int i = 0; i < kWarpKeys / 2; ++i)
       sum[row_of(i)] += s[i] = weight(s, i, rest);
   }
 
@@ -37,39 +37,57 @@ struct Softmax {
   // score, so this keeps the old maxima, and starts again only if a weight comes out too large.
   // The tile has no more than `keys` keys.
   INLINE void weigh(Scores& s, Remainder rest, int keys, Outputs& outputs, bool has_outputs,
-                    Word (&weights)[kKeys / 4]) {
-    constexpr float kLargestWeight = 1 << 14;
+                    Word* weights) {
     float added[2];
-    const auto weigh_16 = [&](int key) INLINE_LAMBDA {
-      UNROLL for (int i = key / 2; i < key / 2 + 8; i += 2) {
-        const float low = weight(s, i, rest), high = weight(s, i + 1, rest);
-        added[row_of(i)] += low + high;
-        weights[i / 2] = pack<kOperandType>(low, high);
-      }
-    };
     for (bool guessing = steady;; guessing = false) {
       if (!guessing) raise_maxima(s, rest, outputs, has_outputs);
       added[0] = added[1] = -0.f;
-      if (keys > kKeys - 16) {
-        UNROLL for (int key = 0; key < kKeys; key += 16)
-          weigh_16(key);
+      if (keys > kWarpKeys - 16) {
+        UNROLL for (int key = 0; key < kWarpKeys; key += 16)
+          weigh_16(s, rest, key, added, weights);
       } else {
-        UNROLL for (int i = 0; i < kKeys / 4; ++i)
+        UNROLL for (int i = 0; i < kWarpKeys / 4; ++i)
           weights[i] = 0;
-        UNROLL for (int key = 0; key < kKeys - 16; key += 16) {
+        UNROLL for (int key = 0; key < kWarpKeys - 16; key += 16) {
           if (key >= keys) break;
-          weigh_16(key);
+          weigh_16(s, rest, key, added, weights);
         }
       }
-      if (!guessing || __all_sync(kWarp, added[0] + added[1] <= kLargestWeight)) break;
+      if (!guessing || are_moderate(added)) break;
     }
     sum[0] += added[0], sum[1] += added[1];
   }
 
+  // Its first try alone, for a whole tile while the maxima are steady. The scores may be integers,
+  // whose conversions then overlap the exponentials.
+  template <typename Score>
+  INLINE bool guess(const Score* s, Remainder rest, Word (&weights)[kWarpKeys / 4]) {
+    float added[2] = {-0.f, -0.f};
+    UNROLL for (int key = 0; key < kWarpKeys; key += 16)
+      weigh_16(s, rest, key, added, weights);
+    if ((steady = are_moderate(added))) sum[0] += added[0], sum[1] += added[1];
+    return steady;
+  }
+
  private:
-  INLINE float weight(const Scores& s, int i, Remainder rest) const {
+  static INLINE bool are_moderate(const float (&sums)[2]) {
+    return __all_sync(kWarp, sums[0] + sums[1] <= 1 << 14);
+  }
+
+  template <typename Score>
+  INLINE float weight(const Score* s, int i, Remainder rest) const {
     const float own = rest.shift[row_of(i)] * kLog2E + offset[row_of(i)];
-    return power_of_two(fmaf(s[i], rest.factor[row_of(i)] * kLog2E, own));
+    return power_of_two(fmaf(float(s[i]), rest.factor[row_of(i)] * kLog2E, own));
+  }
+
+  template <typename Score>
+  INLINE void weigh_16(const Score* s, Remainder rest, int key, float (&added)[2],
+                       Word* weights) const {
+    UNROLL for (int i = key / 2; i < key / 2 + 8; i += 2) {
+      const float low = weight(s, i, rest), high = weight(s, i + 1, rest);
+      added[row_of(i)] += low + high;
+      weights[i / 2] = pack<kOperandType>(low, high);
+    }
   }
 
   INLINE void raise_maxima(Scores& s, Remainder& rest, Outputs& outputs, bool has_outputs) {
@@ -77,7 +95,7 @@ struct Softmax {
     bool rising = false;
     UNROLL for (int r = 0; r < 2; ++r) {
       float most[4];
-      UNROLL for (int i = 0; i < kKeys / 4; ++i) {
+      UNROLL for (int i = 0; i < kWarpKeys / 4; ++i) {
         const float score = s[i / 2 * 4 + 2 * r + i % 2];
         most[i % 4] = i < 4 ? score : fmaxf(most[i % 4], score);
       }
@@ -94,7 +112,7 @@ struct Softmax {
     const bool extreme = fmaxf(fabsf(maximum[0]), fabsf(maximum[1])) > 1024;
     steady = !__any_sync(kWarp, extreme || rising);
     if (kExact || __any_sync(kWarp, extreme)) {
-      UNROLL for (int i = 0; i < kKeys / 2; ++i) {
+      UNROLL for (int i = 0; i < kWarpKeys / 2; ++i) {
         s[i] = __fmaf_rn(s[i], rest.factor[row_of(i)], rest.shift[row_of(i)]) -
                pivot(maximum[row_of(i)]);
       }

@@ -58,23 +58,25 @@ class Scorer {
 
   INLINE void prepare(Visit visit) {
     visit_ = visit;
-    if constexpr (kQuantised) steps_.prepare(*a_, visit);
     if constexpr (kEarly >= 0) {
       early_ = {};  // ends the last tile's hold on the registers
       if (!visit.plain) early_.start(a_->problem.terms[kEarly].bias, rows(), visit);
     }
   }
 
+  // In place of `apply`, for a tile whose products only need scaling.
+  INLINE Remainder bare(float key_factor) const {
+    const float scale = a_->problem.scale;
+    Remainder rest{{scale, scale}};
+    UNROLL for (int r = 0; r < 2 * kQuantised; ++r)
+      rest.factor[r] *= steps_.of_query(r) * key_factor, rest.shift[r] = scale * steps_.centre(r);
+    return rest;
+  }
+
   INLINE Remainder apply(Scores& s) {
+    if (kQuantised) steps_.restore(*a_, visit_, s);
     Remainder rest;
-    const bool folds_steps = kQuantised && !kEveryTileHasWork && visit_.plain && steps_.are_even();
-    if (kQuantised && !folds_steps) steps_.restore(*a_, visit_, s);
-    if (folds_steps) {
-      UNROLL for (int r = 0; r < 2; ++r) {
-        rest.factor[r] = fmaxf(a_->problem.scale * steps_.product(r), 0x1p-126f);
-        rest.shift[r] = a_->problem.scale * steps_.centre(r);
-      }
-    } else if (!visit_.plain) {
+    if (!visit_.plain) {
       apply_terms<false>(s);
     } else if constexpr (kFoldsSlopes) {
       rest = fold_slopes(s);
@@ -83,9 +85,9 @@ class Scorer {
     } else {
       rest.factor[0] = rest.factor[1] = a_->problem.scale;
     }
-    if (visit_.keys < kKeys) {
+    if (visit_.keys < kWarpKeys) {
       const int count = visit_.keys - 2 * quad_lane();
-      UNROLL for (int i = 0; i < kKeys / 2; ++i)
+      UNROLL for (int i = 0; i < kWarpKeys / 2; ++i)
         s[i] = column_of(i) < count ? s[i] : -INF;
     }
     return rest;
@@ -121,7 +123,7 @@ class Scorer {
         }
       }
     });
-    UNROLL for (int i = 0; i < kKeys / 2; ++i)
+    UNROLL for (int i = 0; i < kWarpKeys / 2; ++i)
       s[i] = fmaf(step[row_of(i)], column_of(i), s[i]);
     return rest;
   }
@@ -129,16 +131,19 @@ class Scorer {
   // In a plain tile only slopes and floors have an effect.
   template <bool Plain>
   INLINE void apply_terms(Scores& s) {
-    UNROLL for (int i = 0; i < kKeys / 2; ++i) {
+    UNROLL for (int i = 0; i < kWarpKeys / 2; ++i) {
       s[i] *= scale_[row_of(i)];
       if constexpr (kSoftcap) s[i] = soft_cap(s[i], a_->problem.softcap);
     }
     for_terms([&](auto which) INLINE_LAMBDA {
       if constexpr (FEATURES_OF(which).action == int(Action::floor)) {
         const float floor = a_->problem.terms[which.value].fill;
-        UNROLL for (int i = 0; i < kKeys / 2; ++i) {
+        UNROLL for (int i = 0; i < kWarpKeys / 2; ++i) {
           asm("max.NaN.f32 %0, %0, %1;" : "+f"(s[i]) : "f"(floor));
         }
+      } else if constexpr (FEATURES_OF(which).slots) {
+        const bool is_cut = visit_.keys < min(kWarpKeys, int(a_->problem.keys) - visit_.key);
+        if (!is_cut) apply_term<Plain>(which, s);
       } else if constexpr (!FEATURES_OF(which).zeroes()) {
         apply_term<Plain>(which, s);
       }
@@ -173,7 +178,7 @@ class Scorer {
     const RowIndexing<Which::value> indexing[2] = {{a_->problem, rows.row[0]},
                                                    {a_->problem, rows.row[1]}};
     const float (&slope)[2] = slope_[Which::value];
-    UNROLL for (int i = 0; i < kKeys / 2; ++i) {
+    UNROLL for (int i = 0; i < kWarpKeys / 2; ++i) {
       const int r = row_of(i), column = column_of(i);
       float gain = -0.f;
       if constexpr (f.bias && !Plain) gain = bias.at(i);
@@ -187,7 +192,10 @@ class Scorer {
       bool kept = true;
       if constexpr (f.mask && !Plain) kept = mask.at(i) != 0;
       if constexpr (f.left && !Plain) kept &= column >= first[r];
-      if constexpr (f.right && !Plain) kept &= column <= last[r];
+      // A lane's second row is 8 after its first, and so they can share most of their comparisons.
+      constexpr bool kShares = kPath != kDecode && !f.offset && !f.left;
+      if constexpr (f.right && !Plain)
+        kept &= kShares ? column - 8 * r <= last[0] : column <= last[r];
       if constexpr (!Plain) indexing[r].see(visit_.key + 2 * quad_lane() + column, gain, kept);
       if constexpr (f.action != int(Action::add)) {
         s[i] = kept ? s[i] + gain : term.fill;

@@ -13,21 +13,21 @@ struct ProductsOf {
 };
 template <>
 struct ProductsOf<true> {
-  using Type = Word[kKeys / 2];
+  using Type = int[kKeys / 2];
 };
 using Products = ProductsOf<kQuantised>::Type;
 
 INLINE Scores& as_floats(Scores& s, Scores&) { return s; }
 
-INLINE Scores& as_floats(const Word (&integers)[kKeys / 2], Scores& s) {
+INLINE Scores& as_floats(const int (&integers)[kKeys / 2], Scores& s) {
   UNROLL for (int i = 0; i < kKeys / 2; ++i)
-    s[i] = int(integers[i]);
+    s[i] = integers[i];
   return s;
 }
 
 // Tells the compiler that a register's value is dead, which a wgmma's operands do not.
 INLINE void forget(float& x) { asm volatile("" : "=f"(x)); }
-INLINE void forget(Word& x) { asm volatile("" : "=r"(x)); }
+INLINE void forget(int& x) { asm volatile("" : "=r"(x)); }
 
 // A matrix in swizzled panels: groups of 8 rows are 1024 bytes apart.
 struct Descriptor {
@@ -49,8 +49,8 @@ INLINE void pin(float (&registers)[N]) {
     asm volatile("" : "+f"(registers[i])::"memory");
 }
 
-template <int N>
-INLINE void pin(Word (&registers)[N]) {
+template <typename Integer, int N>
+INLINE void pin(Integer (&registers)[N]) {
   UNROLL for (int i = 0; i < N; ++i)
     asm volatile("" : "+r"(registers[i])::"memory");
 }
