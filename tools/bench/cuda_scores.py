@@ -21,19 +21,19 @@ from tools.bench.rows import Data, Row, plain_graph
 from tools.bench.tables import print_table
 
 _MODEL, _LAYERS = "HuggingFaceTB/SmolLM2-135M-Instruct", (1, 10, 19, 28)
-_ROW = Row("trained", 4, 32, 32, 4096, 4096, 128, causal=True)
+_ROW = Row("trained", 4, 16, 16, 8192, 8192, 128, causal=True)
 _LONG = Row("long", 1, 32, 8, 16384, 16384, 128, causal=True)
 
 
 def trained() -> np.ndarray:
-    """Q and K of two heads of some layers, as [2, layers, heads, tokens, features]."""
+    """Q and K of the first head of some layers, as [2, layers, heads, tokens, features]."""
     if not (path := published.EXPORTS / "trained-scores.npy").exists():
         import transformers
 
         found = []
 
         def attend(module, query, key, *arguments, **options):
-            found.append(torch.stack([query[0, [0, -1]], key[0, [0, -1]]]).half().numpy())
+            found.append(torch.stack([query[0, :1], key[0, :1]]).half().numpy())
             return transformers.AttentionInterface()["sdpa"](
                 module, query, key, *arguments, **options
             )
@@ -59,9 +59,9 @@ def cells(row: Row, rounds: int, *, is_trained: bool) -> list[str]:
     k, v = normal(2, row.batch, row.kv_heads, row.keys, row.size)
     if (
         is_trained
-    ):  # a batch entry has one layer's heads; a wider head repeats them, for the same scores
+    ):  # a batch entry has one layer's head; a wider head repeats them, for the same scores
         copies = row.size // 64
-        q, k = (on_device(np.tile(x, (1, row.heads // 2, 1, copies))) for x in trained())
+        q, k = (on_device(np.tile(x, (1, row.heads, 1, copies))) for x in trained())
         q *= copies**-0.5
     torch.cuda.synchronize()
     outputs, runs = [torch.empty_like(q) for _ in range(2)], []

@@ -75,8 +75,8 @@ void take_step(Call& call, Job& job, const Overrides& overrides, Stream stream,
   job.step.rotates_queries =
       step.rotated && is_inside && variant_of(p, overrides, context).tiling.slice >= p.head_size;
   const Move key = moves.list[0], value = moves.list[1];
-  const bool writes =
-      is_inside && key.is_in_place() && value.is_in_place() && key.size.rows <= p.queries;
+  const bool writes = is_inside && key.is_in_place() && value.is_in_place() &&
+                      key.size.rows <= p.queries && key.size.rows == value.size.rows;
   if (writes) moves.count = 0;
   if (step.rotated && !job.step.rotates_queries)
     add(moves, into_scratch(p.query, step.query, p.query.type, true, allocate));

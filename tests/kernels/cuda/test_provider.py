@@ -147,6 +147,14 @@ def test_an_export_agrees_and_copies_no_more_to_the_cpu_than_its_source(tmp_path
     assert copies <= on_gpu(model, feed, tmp_path / "b.onnx")[1]
 
 
+def test_a_packed_model_waits_for_the_device_once(tmp_path):
+    model = full_sized.encoder(np.float16, layers=3, width=128, heads=2)
+    packed = fusion_pass.fuse(model, verify=False, unspecified_padding=True).model
+    _, copies = on_gpu(packed, accepted_feed(model, Trial(3, 19, "right")), tmp_path / "a.onnx")
+    assert copies == 0
+    assert [node.op_type for node in nodes(packed)].count("NonZero") == 1
+
+
 @pytest.mark.parametrize(("command", "said"), [("verify", "agree"), ("bench", "Kernel: CUDA")])
 def test_the_commands_take_the_device(tmp_path, command, said):
     model = full_sized.decoder(np.float32, layers=1, width=128, heads=4, kv_heads=2)

@@ -9,11 +9,12 @@ import pytest
 import fusion_pass
 from fusion_pass.formats.onnx.sessions import CUDA
 from fusion_pass.op import reference
+from fusion_pass.op.attention import Attention, Operand
 from models.generating import genai_decoder
 from tests.kernels.cuda.calls import CAUSAL, stepping
 from tests.kernels.harness import BF16, CUDA_PATHS, BoundOp, forced, has_cuda, op_model
 from tests.kernels.test_step import assert_step_matches
-from tests.support import assert_close, run
+from tests.support import assert_close, normal, run
 
 pytestmark = pytest.mark.skipif(not has_cuda(), reason="needs onnxruntime-gpu and an NVIDIA GPU")
 
@@ -60,6 +61,13 @@ def test_a_length_out_of_range_writes_no_row_and_spoils_no_other_sequence(new, w
     np.testing.assert_array_equal(got["past_key"][1], call.past_key[1])
     assert np.isnan(got["past_value"][0, :, 301:]).all()
     assert np.isnan(got["past_value"][2, :, 401:]).all()
+
+
+def test_keys_and_values_may_have_different_numbers_of_new_rows():
+    query, key, value = (Operand(normal(1, 1, n, 8, seed=n)) for n in (5, 4, 2))
+    pasts = {"past_key": normal(1, 1, 16, 8), "past_value": normal(1, 1, 16, 8, seed=1)}
+    call = Attention(query, key, value, **pasts, extent=np.ones(8, bool))
+    assert_step_matches(call, "cuda", 2, shared=True)
 
 
 def captured(model, feed, shapes):

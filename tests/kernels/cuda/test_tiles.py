@@ -132,6 +132,12 @@ def test_a_hidden_key_coarsens_no_other(value):
     assert relative_error(call) < 0.02
 
 
+def test_padding_that_all_but_fills_a_row_coarsens_no_key():
+    call = rounded(128, Term(mask=np.arange(8200) > 8000, action=CAUSAL.action, fill=-np.inf))
+    call.key.tensor[:, :, :8000] = 1000
+    assert relative_error(call) < 0.02
+
+
 @pytest.mark.parametrize("guard", [False, True])
 def test_8_bit_products_keep_a_nan(guard):
     call = rounded(128, CAUSAL, nan_guard=guard)

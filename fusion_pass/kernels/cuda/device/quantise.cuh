@@ -72,18 +72,22 @@ class Quantiser {
   }
 
   // The keys that one lane of the attention sees share a step, unless that would coarsen one of
-  // them much, or one is not finite.
+  // them much, or one is not finite. A key that the centre would coarsen goes without it, and has a
+  // negative step.
   INLINE void round_keys() const {
     __shared__ float largest[kAtOnce];
     const Problem& p = a_.problem;
     float x[8], steps[kRounds], shared = kLeastStep;
-    const auto centred = [&](int i) -> const float (&)[8] {
+    const auto key = [&](int i, bool is_centred) -> const float (&)[8] {
       UNROLL for (int c = 0; c < 8; ++c)
-        x[c] = first_ + row(i) < keys_ ? pieces_[i][c] - centre_[c] : 0;
+        x[c] = pieces_[i][c] - (is_centred && first_ + row(i) < keys_ ? centre_[c] : 0);
       return x;
     };
-    UNROLL for (int i = 0; i < kRounds; ++i)
-      shared = fmaxf(shared, steps[i] = step_of(centred(i)));
+    UNROLL for (int i = 0; i < kRounds; ++i) {
+      const float centred = step_of(key(i, true)), plain = step_of(key(i, false));
+      steps[i] = centred > 2 * plain ? -plain : centred;
+      shared = fmaxf(shared, steps[i]);
+    }
     if (!column()) largest[row(0)] = shared;
     __syncthreads();
     const int quad_lane = row(0) % 8 / 2;
@@ -101,7 +105,7 @@ class Quantiser {
     UNROLL for (int i = 0; i < kRounds; ++i) {
       const float step = is_even ? shared : steps[i];
       if (!column()) a_.key_steps[tile * kKeys + row(i)] = step;
-      if (first_ + row(i) < int(p.keys)) write(to + row(i) * kSlice, centred(i), step);
+      if (first_ + row(i) < int(p.keys)) write(to + row(i) * kSlice, key(i, step > 0), fabsf(step));
     }
   }
 

@@ -24,8 +24,10 @@ class Steps {
     const float* keys = a.key_steps + tile * kKeys + 2 * quad_lane();
     UNROLL for (int i = 0; i < kWarpKeys / 2; i += 4) {
       const float2 steps = __ldg(reinterpret_cast<const float2*>(keys + column_of(i)));
-      UNROLL for (int j = i; j < i + 4; ++j)
-        s[j] = fmaf(s[j] * (j % 2 ? steps.y : steps.x), queries_[row_of(j)].x, centre(row_of(j)));
+      UNROLL for (int j = i; j < i + 4; ++j) {
+        const float step = j % 2 ? steps.y : steps.x;  // negative for a key that is not centred
+        s[j] = fmaf(s[j] * fabsf(step), of_query(row_of(j)), step < 0 ? 0 : centre(row_of(j)));
+      }
     }
   }
 
