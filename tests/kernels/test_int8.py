@@ -20,6 +20,8 @@ from tests.support import normal
 
 
 def integer_loops(isa):
+    if is_cuda(isa):
+        pytest.skip("CUDA takes integers only for long rows, which cuda/test_tiles.py has")
     return [loop for loop in loops_of(isa) if loop not in ("floats", "pairs")]
 
 
@@ -70,9 +72,9 @@ def test_every_feature_stays_within_the_bound(isa, make, seed):
 @pytest.mark.parametrize("size", [17, 32, 64, 80, 128, 260])
 def test_it_really_rounds_and_by_about_a_hundredth(isa, size):
     case = plain(size)
-    assert all(1e-5 < error < 0.015 for error in relative_errors(case, isa))
     for loop in loops_of(isa):
         assert_matches_reference(case, isa, loop=loop)
+    assert all(1e-5 < error < 0.015 for error in relative_errors(case, isa))
 
 
 EVERY = slice(None)
@@ -93,9 +95,9 @@ OUTLIERS = {
 def test_outliers(isa, name):
     changes, most = OUTLIERS[name]
     case = plain(**changes)
-    assert max(relative_errors(case, isa)) < most
-    for loop in integer_loops(isa):
+    for loop in loops_of(isa):
         assert_matches_reference(case, isa, loop=loop)
+    assert max(relative_errors(case, isa)) < most
 
 
 def test_a_huge_query_does_not_coarsen_the_others(isa):

@@ -92,7 +92,9 @@ class Consumer {
 
   // What the products of a bare tile are multiplied by, or 0 for any other tile.
   INLINE float key_factor(Visit visit) const {
-    return kQuantised ? control().factors[KeyRing::stage(tiles_)][quad_lane()] : visit.is_bare();
+    const float* factors = control().factors[kQuantised ? KeyRing::stage(tiles_) : 0];
+    return kQuantised ? __shfl_sync(kWarp, lane() < 4 ? factors[lane()] : 0, quad_lane())
+                      : visit.is_bare();
   }
 
   INLINE int first_row() const { return 16 * warp_; }
@@ -138,7 +140,7 @@ class Consumer {
   INLINE void await_scores(Products& s) {
     control().values.await_filled(tiles_);
     await_product<0>(s);
-    control().keys.release_for_warp(tiles_++);
+    control().keys.release_for_warp(tiles_++, kKeyReaders);
   }
 
   INLINE void weigh(Scorer& scorer, Products& products, float factor, int keys, Softmax& softmax,

@@ -17,6 +17,9 @@ constexpr bool kMayMeasureKeys = hidden_stages(kVariant.features, kRows) > 0;
 using HiddenKeyRing = TileRing<2, kKeys, kKeyColumns, ValueRing::kEnd>;
 constexpr int kControl = kMayMeasureKeys ? HiddenKeyRing::kEnd : ValueRing::kEnd;
 
+// The lanes that write or read a tile's factors each arrive at its barriers.
+constexpr int kFactorLanes = kQuantised ? 4 : 0, kKeyReaders = kQuantised ? kFactorLanes : 1;
+
 // In place of an item's number. A block finishes an item only as it starts the next, so the planner
 // sends a pause before it waits for the last ones.
 constexpr int kPause = -1, kStop = -2;
@@ -43,7 +46,8 @@ struct Control {
 
   INLINE void initialise() {
     queries.initialise(kConsumerWarps + (kTerms ? 32 : 0));
-    keys.initialise(kConsumerWarps), values.initialise(kConsumerWarps);
+    keys.initialise(kConsumerWarps * kKeyReaders, 1 + kFactorLanes);
+    values.initialise(kConsumerWarps);
     if (kMayMeasureKeys) hidden_keys.initialise(32);
     items.initialise(kThreads - (kTerms ? 32 : 64), 32);
     UNROLL for (int i = 0; i < kSlots; ++i)

@@ -123,7 +123,7 @@ INLINE void share_factors(const Arguments& a, Word count, int batch, int kv_head
   const float factor = visit.is_bare() ? __ldg(a.lane_steps + 4 * tile + quad_lane()) : 0;
   control().keys.await_free(count);
   if (lane() < 4) control().factors[KeyRing::stage(count)][lane()] = factor;
-  __syncwarp();
+  control().keys.full[KeyRing::stage(count)].arrive_for_warp(kFactorLanes);
 }
 
 // While the first item is planned, its queries and its likely first keys can be on their way.

@@ -23,12 +23,12 @@ class Barrier {
   }
 
   // Without a branch, which would stop the compiler from keeping the counts in uniform registers.
-  INLINE void arrive_for_warp() {
+  INLINE void arrive_for_warp(int lanes = 1) {
     __syncwarp();
     asm volatile(
-        "{\n.reg .pred first;\nsetp.eq.u32 first, %1, 0;\n"
+        "{\n.reg .pred first;\nsetp.lt.u32 first, %1, %2;\n"
         "@first mbarrier.arrive.shared.b64 _, [%0];\n}" ::"r"(address()),
-        "r"(lane())
+        "r"(lane()), "r"(lanes)
         : "memory");
   }
 
@@ -69,7 +69,9 @@ struct Ring {
   INLINE void await_free(Word count) const { await_released(count + Stages); }
   // A reader is a thread, or a warp if only its products read the buffer.
   INLINE void release(Word count) { empty[stage(count)].arrive(); }
-  INLINE void release_for_warp(Word count) { empty[stage(count)].arrive_for_warp(); }
+  INLINE void release_for_warp(Word count, int lanes = 1) {
+    empty[stage(count)].arrive_for_warp(lanes);
+  }
 };
 
 // A ring of tiles. Each is a run of panels, whose rows are 128 bytes with the 128-byte swizzle.

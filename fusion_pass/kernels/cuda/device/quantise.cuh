@@ -77,7 +77,7 @@ class Quantiser {
   INLINE void round_keys() const {
     __shared__ float largest[kAtOnce];
     const Problem& p = a_.problem;
-    float x[8], steps[kRounds], shared = kLeastStep;
+    float x[8], steps[kRounds], shared = kLeastStep, coarsest = INF;
     const auto key = [&](int i, bool is_centred) -> const float (&)[8] {
       UNROLL for (int c = 0; c < 8; ++c)
         x[c] = pieces_[i][c] - (is_centred && first_ + row(i) < keys_ ? centre_[c] : 0);
@@ -87,6 +87,8 @@ class Quantiser {
       const float centred = step_of(key(i, true)), plain = step_of(key(i, false));
       steps[i] = centred > 2 * plain ? -plain : centred;
       shared = fmaxf(shared, steps[i]);
+      if (first_ + row(i) < keys_)
+        coarsest = fminf(coarsest, steps[i] > 0 ? 4 * fmaxf(centred, plain) : 0);
     }
     if (!column()) largest[row(0)] = shared;
     __syncthreads();
@@ -94,10 +96,7 @@ class Quantiser {
     UNROLL for (int other = 0; other < kAtOnce; other += 8)
       shared =
           fmaxf(shared, fmaxf(largest[other + 2 * quad_lane], largest[other + 2 * quad_lane + 1]));
-    bool is_even = shared < INF;
-    UNROLL for (int i = 0; i < kRounds; ++i)
-      is_even &= first_ + row(i) >= keys_ || 4 * steps[i] >= shared;
-    is_even = __syncthreads_and(is_even);
+    const bool is_even = __syncthreads_and(shared < INF && shared <= coarsest);
     const Index tile = (batch_ * p.kv_heads + kv_head_) * a_.grid.key_tiles + first_ / kKeys;
     if (!column() && row(0) == 2 * quad_lane)
       a_.lane_steps[4 * tile + quad_lane] = is_even ? shared : 0;
