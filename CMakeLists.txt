@@ -43,11 +43,12 @@ add_library(fusion_pass MODULE
   ${kernels}/cuda/run.cpp
   ${kernels}/cuda/source.cpp
   ${kernels}/cuda/call.cpp
-  ${kernels}/ort/attributes.cpp
+  ${kernels}/binding/attributes.cpp
+  ${kernels}/binding/bind.cpp
+  ${kernels}/binding/bind_step.cpp
+  ${kernels}/binding/operand.cpp
+  ${kernels}/binding/calls.cpp
   ${kernels}/ort/attributes_v1.cpp
-  ${kernels}/ort/bind.cpp
-  ${kernels}/ort/bind_step.cpp
-  ${kernels}/ort/operand.cpp
   ${kernels}/ort/providers.cpp
   ${kernels}/ort/register.cpp)
 target_link_libraries(fusion_pass PRIVATE ${CMAKE_DL_LIBS})

@@ -19,7 +19,7 @@ from fusion_pass.errors import (
 
 TYPE_CHECKING = False  # as typing's, which is slow to import
 if TYPE_CHECKING:
-    from fusion_pass.api import Result, compile_openvino, fuse
+    from fusion_pass.api import Result, compile_openvino, fuse, register_openvino
     from fusion_pass.formats.onnx.sessions import ort_session
     from fusion_pass.ir_pass import FuseAttentionPass
     from fusion_pass.kernels.library import library_path
@@ -34,6 +34,7 @@ _HOMES = {
     "fuse": "api",
     "library_path": "kernels.library",
     "ort_session": "formats.onnx.sessions",
+    "register_openvino": "api",
 }
 
 __all__ = [
@@ -50,6 +51,7 @@ __all__ = [
     "fuse",
     "library_path",
     "ort_session",
+    "register_openvino",
 ]
 
 

@@ -1,4 +1,4 @@
-"""`fuse` and its result, and `compile_openvino`, which imports OpenVINO only when called."""
+"""`fuse` and its result, and the calls for OpenVINO, which import it only when called."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from fusion_pass import folders, pipeline
-from fusion_pass.errors import ModelError, SaveError
+from fusion_pass.errors import ModelError, OptionError, SaveError
 from fusion_pass.formats.choice import output_for
 from fusion_pass.formats.sources import ModelSource, folder_of, name_of
 from fusion_pass.progress import Progress, silent
@@ -66,7 +66,7 @@ def fuse(
         model: The path of an ONNX or IR file, or of a folder with some; an `onnx.ModelProto`; or
             an `openvino.Model`.
         target: What to write: "native" (the default for ONNX), "onnx", "ort", "openvino" (the
-            default for IR) or "openvino-gpu".
+            default for IR), "openvino-cpu" or "openvino-gpu".
         softmax_precision: "fp32", "fast", "bf16", "fp16", "int8" or "auto". A dict sets it for the
             sites whose names match its keys, which may hold wildcards; the last match wins.
         inputs: What to verify on: a dict of arrays, a list of such dicts, or an .npz file.
@@ -74,10 +74,11 @@ def fuse(
         verify: Whether to check each site, and the whole model, against the source.
         tolerance: How far "auto" may move an output, relative to its largest value.
         device: The OpenVINO device that checks the fused model. The default is the CPU.
-        unspecified_padding: Lets the outputs at padded positions change. "native" then skips the
-            padded tokens and gives zeros there; "onnx" and "ort" can use their causal forms.
+        unspecified_padding: Lets the outputs at padded positions change. "native" and
+            "openvino-cpu" then skip the padded tokens and give zeros there; "onnx" and "ort" can
+            use their causal forms.
         cache: "in-place" lets a plain decoder keep each past and its present in one buffer.
-        pack: Whether "native" skips the padded tokens wherever that changes no output. Turn it off
+        pack: Whether those two skip the padded tokens wherever that changes no output. Turn it off
             if shapes must not depend on the data, as in a CUDA graph.
 
     Raises:
@@ -110,7 +111,8 @@ def compile_openvino(
 ) -> Any:
     """A plain `openvino.CompiledModel` for the output of any target, or for an unfused model.
 
-    On a GPU, our op runs on our OpenCL kernel. On any other device it runs as ordinary ops.
+    The target openvino-cpu runs our kernel on the CPU, and our other ops run our OpenCL kernel on a
+    GPU. On any other device they run as ordinary ops.
 
     Args:
         model: The path of an IR or ONNX file, an `openvino.Model` or an `onnx.ModelProto`.
@@ -125,3 +127,16 @@ def compile_openvino(
         return compile_owned(own, device, {} if config is None else config)
     except ModelError as error:
         raise ModelError(f"{name_of(model)}: {error}") from error
+
+
+def register_openvino(core: Any) -> None:
+    """Lets an `openvino.Core` read the target openvino-cpu's files, and run them on our kernel.
+
+    Raises:
+        MissingRuntimeError: The extension for this release of OpenVINO cannot be built or loaded.
+    """
+    from fusion_pass.formats.openvino.cpu.layer import register
+
+    if not hasattr(core, "add_extension"):
+        raise OptionError(f"expected an openvino.Core, not {type(core).__name__}")
+    register(core)

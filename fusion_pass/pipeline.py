@@ -27,6 +27,7 @@ from fusion_pass.verify.verifier import Verifier
 T = TypeVar("T")
 
 DEFAULT_TOLERANCE = 1e-3
+_CPU_KERNEL = ("native", "openvino-cpu")  # the targets that run it
 _UNROUNDED = "the source rounds its scores or probabilities to integers, and the op does not"
 
 
@@ -178,7 +179,7 @@ def _rewrite(analysis: Analysis, options: Options, progress: Progress) -> tuple[
     modes = precision.assign(options.softmax_precision, [entry.name for entry in entries])
     given = None if options.inputs is None else read_inputs(options.inputs, view)
     sites, plan = list(map(_with_precision, analysis.sites, modes)), None
-    if draft.target == "native":
+    if draft.target in _CPU_KERNEL:
         sites = [with_whole_numbers(x) if x.attention.precision == "int8" else x for x in sites]
     if options.cache:
         sites, plan = in_place(view, sites)
@@ -195,7 +196,7 @@ def _rewrite(analysis: Analysis, options: Options, progress: Progress) -> tuple[
         entry.notes += draft.site_notes(site.anchor)
         if draft.still_holds(site.anchor):
             entry.notes.append("the source's own nodes stay too, as other nodes need them")
-    if options.unspecified_padding and draft.target != "native":
+    if options.unspecified_padding and draft.target not in _CPU_KERNEL:
         report.notes.append("the outputs at padded positions are unspecified, and were not checked")
     chosen = {}
     if evidence:

@@ -13,7 +13,7 @@ from fusion_pass.formats.sources import ModelSource, is_openvino, name_of
 
 __all__ = ["ONNX_TARGETS", "TARGETS", "open_draft", "output_for"]
 
-TARGETS = (*ONNX_TARGETS, "openvino", "openvino-gpu")
+TARGETS = (*ONNX_TARGETS, "openvino", "openvino-cpu", "openvino-gpu")
 
 
 def open_draft(
@@ -29,17 +29,18 @@ def open_draft(
             "a fused ONNX file runs on CUDA as it is; `verify --device CUDA` checks it there"
         )
     if target not in ONNX_TARGETS and (target or is_openvino(source)):
-        if unspecified_padding:
-            raise OptionError("only the targets native, onnx and ort gain from unspecified padding")
         from fusion_pass.formats.openvino.draft import OpenVinoDraft
 
-        return OpenVinoDraft(source, target, "CPU" if device is None else device)
+        return OpenVinoDraft(
+            source, target, "CPU" if device is None else device, unspecified_padding, pack
+        )
     if is_openvino(source):
         raise OptionError(
-            f"{name_of(source)}: is OpenVINO IR, so its target must be openvino or openvino-gpu"
+            f"{name_of(source)}: is OpenVINO IR, so its target must be openvino, "
+            "openvino-cpu or openvino-gpu"
         )
     if device is not None:
-        raise OptionError("a device can be chosen only for the targets openvino and openvino-gpu")
+        raise OptionError("a device can be chosen only for OpenVINO's targets")
     return OnnxDraft(source, target or "native", unspecified_padding, pack)
 
 

@@ -104,3 +104,20 @@ def rewriting(site: Site) -> Iterator[None]:
         raise
     except Exception as error:
         raise SiteFailure(site, error) from error
+
+
+@contextmanager
+def packing() -> Iterator[None]:
+    """Turns any exception that we did not foresee into a PackingFailure."""
+    try:
+        yield
+    except (FusionPassError, MemoryError):
+        raise
+    except Exception as error:
+        raise PackingFailure(our_bug(error)) from error
+
+
+def has_key_masks(sites: Sequence[Site]) -> bool:
+    """Whether any might tell padding from real tokens."""
+    terms = (x for site in sites if not site.attention.has_cache for x in site.attention.terms)
+    return any(term.mask or term.bias for term in terms)

@@ -6,7 +6,8 @@ from collections.abc import Iterable
 
 DOMAIN, OP_TYPE = "fusion_pass", "SDPA"
 NATIVE_OP = f"{DOMAIN}.{OP_TYPE}"  # in a view of an ONNX model
-OUR_OPS = (NATIVE_OP, "extension.FusionPassSDPA")  # in any view
+IR_OP = "extension.FusionPassSDPA"  # in a view of an OpenVINO model
+OUR_OPS = (NATIVE_OP, IR_OP)  # in any view
 PREFIX = f"{DOMAIN}/"  # of the nodes and tensors that we add
 
 

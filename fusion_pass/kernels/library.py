@@ -5,7 +5,8 @@ from __future__ import annotations
 import ctypes
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import get_args
 
@@ -71,3 +72,24 @@ def loop_for(mode: str, timings: Mapping[str, float] | None = None) -> str:
     seconds = _Timings(*(timings.get(name, 0) for name in LOOPS))
     fastest = ctypes.CDLL(library_path()).FusionPassFastestLoop
     return [*LOOPS][int(fastest(get_args(Precision).index(mode), seconds))]
+
+
+def faster_modes() -> list[str]:
+    """Those that differ from fp32 and from each other on this CPU. fp16 is the same as fast."""
+    firsts: dict[str, str] = {}
+    for mode in ("fast", "bf16", "int8"):
+        firsts.setdefault(loop_for(mode), mode)
+    return [*firsts.values()]
+
+
+def notes_on_loops(modes: Collection[str | None]) -> list[str]:
+    """For the report, where this CPU multiplies in another way than a mode's name says."""
+    notes = []
+    with suppress(MissingRuntimeError):
+        for mode, own in (("bf16", "pairs"), ("int8", "bytes")):
+            if mode in modes and (loop := loop_for(mode)) != own:
+                notes.append(
+                    f"on this CPU, {mode} multiplies in {LOOPS[loop]}, as nothing else within its "
+                    "bound is clearly faster"
+                )
+    return notes

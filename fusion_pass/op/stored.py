@@ -1,7 +1,7 @@
 """Version 2 of the op's attributes, which are the same strings in ONNX and in IR.
 
-docs/op.md is the specification, and kernels/ort/attributes.cpp the other reader. Whatever is not
-at its default is stored under its own name, and a reader refuses a name that it does not know.
+docs/op.md is the specification, and kernels/binding/attributes.cpp the other reader. Whatever is
+not at its default is stored under its own name, and a reader refuses a name that it does not know.
 """
 
 from __future__ import annotations

@@ -149,10 +149,10 @@ def gpu(arguments: argparse.Namespace) -> None:
 
 
 def openvino(arguments: argparse.Namespace) -> None:
-    """MiniLM, or another BERT file, in OpenVINO: unfused, and for both targets"""
+    """MiniLM, or another BERT file, in OpenVINO: unfused, and for each target"""
     from tools.bench import openvino_whole
 
-    openvino_whole.report(arguments.device, arguments.rounds, *arguments.only[:1])
+    openvino_whole.report(arguments.device, arguments.rounds, *arguments.only[:1], exact=not arguments.default_precision)
 
 
 def cuda(arguments: argparse.Namespace) -> None:
@@ -199,6 +199,7 @@ def main() -> None:
     parser.add_argument(
         "--dtype", choices=["float16", "float32"], default="float16", help="for cuda"
     )
+    parser.add_argument("--default-precision", action="store_true", help="for openvino on the CPU")
     arguments = parser.parse_args()
     if parts[arguments.part] in on_cpu:
         print(f"Kernel: {instruction_set()}. Threads: {arguments.threads}. Times are in ms.\n")

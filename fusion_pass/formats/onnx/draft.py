@@ -8,13 +8,13 @@ from dataclasses import replace
 import onnx
 import onnx_ir as ir
 
-from fusion_pass.errors import FusionPassError, MissingRuntimeError, OptionError, our_bug
-from fusion_pass.formats.draft import Evidence, PackingFailure, rewriting
+from fusion_pass.errors import MissingRuntimeError, OptionError
+from fusion_pass.formats.draft import Evidence, has_key_masks, packing, rewriting
 from fusion_pass.formats.onnx.convert import to_ir, to_proto
 from fusion_pass.formats.onnx.editor import Editor, remove_dead
 from fusion_pass.formats.onnx.in_place import count_from_the_mask
 from fusion_pass.formats.onnx.load import load
-from fusion_pass.formats.onnx.machine import faster_modes, notes_on_this_machine
+from fusion_pass.formats.onnx.machine import notes_on_this_machine
 from fusion_pass.formats.onnx.op import precisions, with_precisions
 from fusion_pass.formats.onnx.packing import Packed, pack
 from fusion_pass.formats.onnx.sessions import installed_release, onnxruntime, register
@@ -31,6 +31,7 @@ from fusion_pass.formats.onnx.view import read_view
 from fusion_pass.formats.sources import ModelSource, name_of
 from fusion_pass.graph.recipes.recipe import Recipe
 from fusion_pass.graph.view import Node, Value
+from fusion_pass.kernels.library import faster_modes
 from fusion_pass.match.site import Site
 from fusion_pass.op.features import refusal
 from fusion_pass.passes.distribute import distributed
@@ -178,16 +179,11 @@ class OnnxDraft:
     def may_pack(self, sites: Sequence[Site]) -> bool:
         if not self._packs or any(site.unspecified for site in sites):
             return False
-        terms = (x for site in sites if not site.attention.has_cache for x in site.attention.terms)
-        return self._unspecified or any(term.mask or term.bias for term in terms)
+        return self._unspecified or has_key_masks(sites)
 
     def _pack(self) -> None:
-        try:
+        with packing():
             self._packed = pack(self._model, unspecified=self._unspecified)
-        except (FusionPassError, MemoryError):
-            raise
-        except Exception as error:
-            raise PackingFailure(our_bug(error)) from error
         if masks := {name: mask.name or "" for name, mask in self._packed.real.items()}:
             self._padding = Padding(to_proto(self._model, self._proto), masks)
             remove_dead(self._model)

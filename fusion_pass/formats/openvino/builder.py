@@ -24,6 +24,8 @@ _ATTRIBUTES: dict[str, dict[str, Any]] = {
     "Div": {"m_pythondiv": False},
     "Expand": {"mode": "bidirectional"},
     "FloorDiv": {"m_pythondiv": True},
+    "NonZero": {"output_type": "i64"},
+    "Round": {"mode": "half_to_even"},
     "Shape": {"output_type": "i64"},
 }
 
@@ -57,10 +59,15 @@ class Builder:
             attributes = {"special_zero": not attributes.get("allowzero")}
         elif op == "Transpose":
             inputs.append(self.constant(attributes.pop("perm")))
+        elif op == "ReduceMin" and len(inputs) == 1:  # over every axis
+            inputs.append(self.constant(range(len(inputs[0].get_partial_shape()))))
+            attributes = {"keep_dims": True}
         elif op == "Slice":
             inputs.insert(3, self.constant([1]))
         elif op == "Gather":
             inputs.append(self.constant(attributes.pop("axis", 0)))
+        elif op == "CumSum":
+            attributes = {"exclusive": bool(attributes.get("exclusive")), "reverse": False}
         elif op == "Reciprocal":
             op, inputs = "Div", [self.like(1, inputs[0]), *inputs]
         return self._factory.create(_TYPES.get(op, op), inputs, _ATTRIBUTES.get(op, attributes))

@@ -1,4 +1,4 @@
-"""Compiles OpenVINO models, with our kernel on GPUs."""
+"""Compiles OpenVINO models, with our kernels."""
 
 from __future__ import annotations
 
@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from fusion_pass.errors import ModelError, OptionError
+from fusion_pass.formats.openvino.cpu.layer import with_kernel
 from fusion_pass.formats.openvino.devices import device_limits, has_halves, is_gpu, require_device
 from fusion_pass.formats.openvino.gpu.layer import kernels_in
-from fusion_pass.formats.openvino.op import expand, fused_ops, unfused
+from fusion_pass.formats.openvino.op import CPU_TARGET, expand, fused_ops, target_of, unfused
 from fusion_pass.formats.openvino.package import OvModel, cause, ov
 from fusion_pass.formats.openvino.read import core
 from fusion_pass.formats.openvino.walk import all_nodes, redirect
@@ -34,9 +35,14 @@ def compile_owned(model: OvModel, device: str, config: Mapping[Any, Any]) -> Any
             decompress(model)
         if next(fused_ops(model), None) is None:
             return core().compile_model(model, device, settings)
-        if is_gpu(device):
+        is_for_cpu = target_of(model) == CPU_TARGET
+        if is_for_cpu and device == "CPU":
+            return with_kernel(model).compile_model(model, device, settings)
+        if is_gpu(device) and not is_for_cpu:
             return _compile_with_kernels(model, device, settings)
-        if "GPU" in device or device == "AUTO":
+        if is_for_cpu:
+            _warn(f'on "{device}" the fused ops run unfused; name "CPU" to get the kernel')
+        elif "GPU" in device or device == "AUTO":
             _warn(f'on "{device}" the fused ops run unfused; name one GPU to get the kernel')
         if device == "CPU":  # whose own fusion of these ops is wrong for some shapes
             settings.setdefault("SNIPPETS_MODE", "DISABLE")

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Container
+
 from fusion_pass.formats.openvino.builder import Builder
 from fusion_pass.formats.openvino.package import OvModel, Port
 from fusion_pass.formats.openvino.walk import all_nodes, bodies, redirect
@@ -39,6 +41,11 @@ class Editor:
         self._swaps.append((old.handle, self.writer(old.producer).write(new)))
         return self._swaps[-1][1]
 
+    def detach(self, nodes: Container[Node]) -> None:
+        """These Shape and ConvertLike nodes then do without their last input."""
+        self._detach(nodes.__contains__)
+        self._swap()
+
     def commit(self) -> None:
         self._swap()
         self._detach_shapes()
@@ -59,7 +66,10 @@ class Editor:
             is_computed = node.output.handle in needed and node.operands[-1].producer is not None
             return is_computed and node.handle.input_values()[-1] not in needed
 
-        found = detached(self._view, is_last_reader, self.writer)
+        self._detach(is_last_reader)
+
+    def _detach(self, is_chosen: Callable[[Node], bool]) -> None:
+        found = detached(self._view, is_chosen, self.writer)
         self._swaps += [(node.output.handle, new) for node, new in found]
 
 

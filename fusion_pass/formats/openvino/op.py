@@ -13,11 +13,15 @@ from fusion_pass.formats.openvino.walk import all_nodes, bodies, redirect
 from fusion_pass.graph.recipes import recipe
 from fusion_pass.graph.recipes.writer import Writer
 from fusion_pass.graph.shapes.facts import Facts
-from fusion_pass.graph.view import FLOAT32
+from fusion_pass.graph.view import FLOAT32, Node, Value
 from fusion_pass.op import stored
 from fusion_pass.op.attention import Attention, Operand
 from fusion_pass.op.decomposition import decomposed
+from fusion_pass.op.packed import repacked
+from fusion_pass.op.step import unfolded
 
+MARK = ["fusion_pass", "target"]  # in the model's rt_info
+CPU_TARGET = "openvino-cpu"
 _NUMBERS = ("scale", "softcap", "nan_guard")  # attributes of version 1 alone
 
 Sizes = Sequence[int | None]
@@ -47,10 +51,17 @@ class FusionPassSDPA(ov.Op):  # type: ignore[misc]
         except ValueError as error:
             raise ModelError(f"a FusionPassSDPA op is malformed: {error}") from error
 
+    def become(self, attention: Attention[Port]) -> None:
+        self.stored |= stored.encode(attention)
+        self.set_arguments(list(attention.inputs.values()))
+
     def validate_and_infer_types(self) -> None:
         attention = self.attention
-        sizes = attention.output.stored(output_sizes(attention.map(dimensions)))
-        self.set_output_type(0, self.get_input_element_type(0), partial_shape(sizes))
+        shapes = _stored_sizes(attention.map(dimensions))
+        likes = attention.query.tensor, attention.past_key, attention.past_value
+        self.set_output_size(len(shapes))
+        for index, (sizes, like) in enumerate(zip(shapes, filter(None, likes), strict=True)):
+            self.set_output_type(index, like.get_element_type(), partial_shape(sizes))
 
     def clone_with_new_inputs(self, inputs: Sequence[Port]) -> FusionPassSDPA:
         return FusionPassSDPA(inputs, **self.stored)
@@ -60,13 +71,38 @@ class FusionPassSDPA(ov.Op):  # type: ignore[misc]
         return True
 
 
+def _stored_sizes(op: Attention[Any]) -> list[Sizes]:
+    """Of each output. A step may change the batch and the rows, so those are then left open."""
+    if not op.has_step:
+        return [op.output.stored(output_sizes(op))]
+    query, key, value = map(logical_sizes, op.matrices)
+    presents = (op.cache.stored([None, x[1], None, x[3]]) for x in (key, value) if op.has_cache)
+    return [op.output.stored([None, query[1], None, value[3]]), *presents]
+
+
+def in_view(node: Node) -> Attention[Value]:
+    values = {value.handle: value for value in node.operands}
+    attention: Attention[Port] = node.handle.attention
+    return attention.map(values.__getitem__)
+
+
+def adopt_foreign_ops(model: OvModel) -> None:
+    """A core with our extension reads its own class of the op."""
+    for node in list(all_nodes(model)):
+        if node.get_type_name() == FusionPassSDPA.__name__ and not isinstance(node, FusionPassSDPA):
+            own = FusionPassSDPA(node.input_values(), **node.get_attributes())
+            own.set_friendly_name(node.get_friendly_name())
+            for old, new in zip(node.outputs(), own.outputs(), strict=True):
+                redirect(old, new)
+
+
 def _from_version_1(old: Mapping[str, str]) -> dict[str, str]:
     layouts = [text.partition(":")[::2] for text in old["layouts"].split()]
     terms = (text.split(",") for text in old["terms"].split())
     return stored.from_version_1(old["inputs"], layouts, terms, **{x: old[x] for x in _NUMBERS})
 
 
-def unfused(build: Builder, attention: Attention[Port]) -> Port:
+def unfused(build: Builder, attention: Attention[Port]) -> list[Port]:
     """What a device without our kernel runs in place of the op."""
     facts = Facts()
     recipes = attention.map(
@@ -74,8 +110,16 @@ def unfused(build: Builder, attention: Attention[Port]) -> Port:
             facts, x, numpy_type(x.get_element_type()) or FLOAT32, dimensions(x) or ()
         )
     )
-    output = recipe.cast(decomposed(facts, recipes), recipes.query.tensor.dtype)
-    return Writer(build, may_be_empty=True).write(output)
+    plain, presents = unfolded(facts, recipes)
+    output = recipe.cast(
+        repacked(facts, recipes, decomposed(facts, plain)), plain.query.tensor.dtype
+    )
+    return list(map(Writer(build, may_be_empty=True).write, (output, *presents)))
+
+
+def target_of(model: OvModel) -> str | None:
+    """That of the last fusion."""
+    return model.get_rt_info(MARK).astype(str) if model.has_rt_info(MARK) else None
 
 
 def fused_ops(model: OvModel) -> Iterator[OvNode]:
@@ -88,7 +132,7 @@ def set_precisions(model: OvModel, modes: Mapping[str, str]) -> None:
         node.stored["softmax_precision"] = mode
 
 
-def expand(model: OvModel, spell: Callable[[Builder, Attention[Port]], Port]) -> None:
+def expand(model: OvModel, spell: Callable[[Builder, Attention[Port]], Sequence[Port]]) -> None:
     """Puts what `spell` builds in the place of each op."""
 
     def visit(body: OvModel, build: Builder) -> None:
@@ -96,7 +140,8 @@ def expand(model: OvModel, spell: Callable[[Builder, Attention[Port]], Port]) ->
             for inner in bodies(node):
                 visit(inner, build.another())
             if isinstance(node, FusionPassSDPA):
-                redirect(node.output(0), spell(build, node.attention))
+                for old, new in zip(node.outputs(), spell(build, node.attention), strict=True):
+                    redirect(old, new)
                 node.set_arguments([])  # it is never freed, and would keep the weights alive
 
     visit(model, Builder(node.get_friendly_name() for node in all_nodes(model)))

@@ -18,7 +18,7 @@ from fusion_pass.formats.onnx.convert import to_ir, to_proto
 from fusion_pass.formats.onnx.op import for_openvino, is_newer
 from fusion_pass.formats.onnx.unfold import to_version_1
 from fusion_pass.formats.openvino.load import read_ir
-from fusion_pass.formats.openvino.op import FusionPassSDPA
+from fusion_pass.formats.openvino.op import FusionPassSDPA, adopt_foreign_ops
 from fusion_pass.formats.openvino.package import OvModel, Port, cause, ov
 from fusion_pass.formats.openvino.view.reader import Labels
 from fusion_pass.formats.openvino.walk import make_names_unique
@@ -49,6 +49,7 @@ def read(source: ModelSource) -> tuple[OvModel, Labels]:
         model = read_ir(core(), Path(source))
     else:
         model = source.clone()  # type: ignore[union-attr]
+        adopt_foreign_ops(model)
     make_names_unique(model)
     return model, labels
 

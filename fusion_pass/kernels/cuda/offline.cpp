@@ -12,29 +12,18 @@ namespace {
 
 constexpr int kNewestRelease = 13;
 
-template <typename Body>
-const char* guarded(Body body) {
-  thread_local std::string message;
-  try {
-    body();
-    return nullptr;
-  } catch (const std::exception& error) {
-    return (message = error.what()).c_str();
-  }
-}
-
 }  // namespace
 
 // This and the next are for the tests.
 FUSION_PASS_EXPORT const char* FusionPassPlanCuda(const Features* features, const Sizes* sizes,
                                                   const Limits* limits, Plan* plan) {
-  return guarded([&] { *plan = make_plan(*features, *sizes, *limits); });
+  return failure_of([&] { *plan = make_plan(*features, *sizes, *limits); });
 }
 
 // Puts the variant in the disk cache. `log` is the compiler's, or null if it was there already.
 FUSION_PASS_EXPORT const char* FusionPassCompileCuda(const Features* features, const Tiling* tiling,
                                                      int capability, const char** log) {
-  return guarded([&] {
+  return failure_of([&] {
     const Variant variant{*features, *tiling};
     const CacheEntry cached(cache_folder(), variant, capability);
     *log = nullptr;
@@ -47,14 +36,14 @@ FUSION_PASS_EXPORT const char* FusionPassCompileCuda(const Features* features, c
 }
 
 FUSION_PASS_EXPORT const char* FusionPassNvrtcRelease(int* release) {
-  return guarded([&] { *release = nvrtc_release(kNewestRelease); });
+  return failure_of([&] { *release = nvrtc_release(kNewestRelease); });
 }
 
 // Gives `receive` each variant that a call like this may need, some more than once.
 FUSION_PASS_EXPORT const char* FusionPassCudaVariants(const Problem* problem, int problem_bytes,
                                                       const Limits* limits,
                                                       void (*receive)(const Variant*, int bytes)) {
-  return guarded([&] {
+  return failure_of([&] {
     if (problem_bytes != sizeof(Problem))
       throw std::runtime_error("the kernel library is from another release of fusion-pass");
     Problem p = *problem;
@@ -72,7 +61,7 @@ FUSION_PASS_EXPORT const char* FusionPassCudaVariants(const Problem* problem, in
 // Puts one of those in a bundle's folder.
 FUSION_PASS_EXPORT const char* FusionPassCompileCudaInto(const char* folder, const char* bytes,
                                                          int capability) {
-  return guarded([&] {
+  return failure_of([&] {
     Variant variant;
     std::memcpy(&variant, bytes, sizeof variant);
     const Compiled compiled = compile(variant, capability, kNewestRelease);

@@ -7,6 +7,8 @@
 #include <stdexcept>
 #include <string>
 
+#include "binding/tensor.h"
+
 namespace fusion_pass::ort {
 
 constexpr std::uint32_t kApiVersion = 23;  // of ONNX Runtime 1.23, the oldest that is tested
@@ -21,16 +23,7 @@ struct ShapeInfo;
 struct Status;
 struct Value;
 
-enum ElementType : int {
-  kAnyType = 0,
-  kFloat = 1,
-  kInt8 = 3,
-  kInt32 = 6,
-  kInt64 = 7,
-  kBool = 9,
-  kHalf = 10,
-  kBfloat = 16
-};
+using binding::ElementType;
 enum Presence : int { kRequired = 0, kOptional = 1, kVariadic = 2 };
 constexpr int kInvalidArgument = 2;
 

@@ -8,6 +8,8 @@
 namespace fusion_pass::ort {
 namespace {
 
+using namespace binding;
+
 std::string exactly(float number) {
   std::ostringstream text;
   text.imbue(std::locale::classic());
@@ -33,7 +35,8 @@ std::string layout(const Reader& reader, const std::string& name, Index merged) 
 }  // namespace
 
 Texts from_version_1(const Reader& reader) {
-  Texts texts{"query key value scales sinks", "output", "", "", ""};
+  Texts texts{"query key value scales sinks",  "output", "", "", "",
+              reader.text("softmax_precision")};
   const auto merged = reader.tensor<Index>("merged_heads", kInt64);
   if (merged.size() != 4) reject("merged_heads must have 4 numbers");
   const char* const names[] = {"query", "key", "value", "output"};

@@ -3,10 +3,12 @@
 
 #include <vector>
 
-#include "ort/attributes.h"
-#include "ort/tensor.h"
+#include "binding/attributes.h"
+#include "ort/tensors.h"
 
 namespace fusion_pass::ort {
+
+using binding::Texts;
 
 class Reader {
  public:

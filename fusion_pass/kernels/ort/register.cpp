@@ -1,12 +1,23 @@
 // Registers fusion_pass::SDPA with ONNX Runtime, once for each provider and element type.
 #include <array>
 
+#include "binding/bind.h"
 #include "export.h"
-#include "ort/bind.h"
 #include "ort/providers.h"
+#include "ort/reader.h"
 
 namespace fusion_pass::ort {
 namespace {
+
+using namespace binding;
+
+constexpr std::size_t kMostInputs = 96;
+
+Texts texts_of(const Reader& reader) {
+  if (!reader.has_text("inputs")) return from_version_1(reader);
+  return {reader.text("inputs"),   reader.text("outputs"), reader.text("layouts"),
+          reader.text("settings"), reader.text("terms"),   reader.text("softmax_precision")};
+}
 
 template <typename Provider>
 struct Kernel {
@@ -29,15 +40,18 @@ Status* guarded(const Api& api, Body body) {
 
 template <typename Provider>
 Status* create(const CustomOp*, const Api* api, const KernelInfo* info, void** kernel) {
-  return guarded(*api, [&] { *kernel = new Kernel<Provider>{*api, read_attributes(*api, info)}; });
+  return guarded(
+      *api, [&] { *kernel = new Kernel<Provider>{*api, read_attributes(texts_of({*api, info}))}; });
 }
 
 template <typename Provider>
 Status* compute(void* opaque, Context* context) {
   const auto& kernel = *static_cast<const Kernel<Provider>*>(opaque);
   const Api& api = kernel.api;
-  return guarded(api,
-                 [&] { kernel.provider.run(api, context, bind(api, context, kernel.attributes)); });
+  return guarded(api, [&] {
+    Tensors tensors(api, context);
+    kernel.provider.run(api, context, binding::bind(tensors, kernel.attributes));
+  });
 }
 
 template <typename Provider, ElementType Element>

@@ -57,7 +57,7 @@ def _from_the_end(rank: int, mixed: Collection[int] = ()) -> Labels:
     return [None if axis in mixed else axis for axis in range(-rank, 0)]
 
 
-def _aligned(node: Node, inputs: Iterable[int] | None = None, mixed: Iterable[int] = ()) -> Links:
+def aligned(node: Node, inputs: Iterable[int] | None = None, mixed: Iterable[int] = ()) -> Links:
     """For an op that keeps the rank. The default is all its inputs."""
     rank = len(node.graph.shape(node.output))
     mixed = {normal_axis(axis, rank) - rank for axis in mixed}
@@ -76,14 +76,14 @@ def _aligned(node: Node, inputs: Iterable[int] | None = None, mixed: Iterable[in
     *_contributed("QLinearAdd", "QLinearLeakyRelu", "QLinearMul", "QLinearSigmoid"),
 )
 def _elementwise(node: Node) -> Links:
-    return _aligned(node)
+    return aligned(node)
 
 
 @links("CastLike", "Dropout", "DynamicQuantizeLinear", "Expand", "Identity")
 def _of_the_first(node: Node) -> Links:
     if draws_random_numbers(node):
         raise Unknown
-    return _aligned(node, [0])
+    return aligned(node, [0])
 
 
 @links("QuantizeLinear", "DequantizeLinear", *_contributed("QuantizeLinear", "DequantizeLinear"))
@@ -91,41 +91,41 @@ def _quantiser(node: Node) -> Links:
     if _rank(node, 1) > 1:
         raise Unknown
     per_axis = product(shape_of(node, 1)) != 1
-    return _aligned(node, [0], [node.attributes.get("axis", 1)] * per_axis)
+    return aligned(node, [0], [node.attributes.get("axis", 1)] * per_axis)
 
 
 @links("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
 def _norm(node: Node) -> Links:
     first = normal_axis(node.attributes.get("axis", -1), _rank(node))
-    return _aligned(node, mixed=range(first, _rank(node)))
+    return aligned(node, mixed=range(first, _rank(node)))
 
 
 @links(*_contributed("SkipLayerNormalization", "SkipSimplifiedLayerNormalization"))
 def _skip_norm(node: Node) -> Links:
-    return _aligned(node, mixed=[-1])
+    return aligned(node, mixed=[-1])
 
 
 @links("Concat")
 def _concat(node: Node) -> Links:
     if any(node.graph.shape(x).count(0) for x in node.operands):
         raise Unknown
-    return _aligned(node, mixed=[node.attributes["axis"]])
+    return aligned(node, mixed=[node.attributes["axis"]])
 
 
 @links("Split")
 def _split(node: Node) -> Links:
-    return _aligned(node, [0], [node.attributes.get("axis", 0)])
+    return aligned(node, [0], [node.attributes.get("axis", 0)])
 
 
 @links("LpNormalization", "TopK")
 def _along_one_axis(node: Node) -> Links:
-    return _aligned(node, [0], [node.attributes.get("axis", -1)])
+    return aligned(node, [0], [node.attributes.get("axis", -1)])
 
 
 @links("Softmax", "LogSoftmax")
 def _softmax(node: Node) -> Links:
     first = normal_axis(node.attributes.get("axis", -1), _rank(node))
-    return _aligned(
+    return aligned(
         node, [0], range(first, _rank(node)) if "flattens" in node.attributes else [first]
     )
 
@@ -138,12 +138,12 @@ def cut_axes(node: Node) -> list[int]:
 
 @links("Slice")
 def _slice(node: Node) -> Links:
-    return _aligned(node, [0], cut_axes(node))
+    return aligned(node, [0], cut_axes(node))
 
 
 @links("Tile")
 def _tile(node: Node) -> Links:
-    return _aligned(node, [0], [i for i, n in enumerate(node.graph.elements(node[1])) if n != 1])
+    return aligned(node, [0], [i for i, n in enumerate(node.graph.elements(node[1])) if n != 1])
 
 
 @links("Transpose")
@@ -167,7 +167,7 @@ def _reduction(node: Node) -> Links:
 
 @links("GlobalAveragePool", "GlobalMaxPool")
 def _global_pool(node: Node) -> Links:
-    return _aligned(node, mixed=range(2, _rank(node)))
+    return aligned(node, mixed=range(2, _rank(node)))
 
 
 @links("Gather")
@@ -201,7 +201,7 @@ def _projection(node: Node) -> Links:
         raise Unknown
     if any(node.optional(i) and product(shape_of(node, i)) != 1 for i in numbers):
         raise Unknown
-    return _aligned(node, [0], [-1])
+    return aligned(node, [0], [-1])
 
 
 @links("Conv")
@@ -209,4 +209,4 @@ def _convolution(node: Node) -> Links:
     kernel, get = shape_of(node, 1)[2:], node.attributes.get
     if set(kernel) != {1} or any(get("pads", ())) or set(get("strides", [1])) != {1}:
         raise Unknown
-    return _aligned(node, [0], [1])
+    return aligned(node, [0], [1])

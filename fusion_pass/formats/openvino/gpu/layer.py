@@ -100,7 +100,7 @@ def kernels_in(model: OvModel, limits: tiling.Limits) -> Iterator[Kernels]:
     """Replaces the model's ops by calls of the kernel. The model is of no use afterwards."""
     kernels = Kernels(limits)
     try:
-        expand(model, kernels.call)
+        expand(model, lambda build, attention: [kernels.call(build, attention)])
         yield kernels
     finally:
         kernels.release()

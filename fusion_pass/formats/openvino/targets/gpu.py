@@ -13,8 +13,14 @@ def obstacle(site: Site) -> str | None:
     return refusal(site.attention, ACCEPTS, "the target openvino-gpu")
 
 
+def is_dense(site: Site) -> bool:
+    return site.is_dense
+
+
 def lower(editor: Editor, site: Site) -> None:
     """Adds the op beside the nodes that it is to replace."""
     writer = editor.writer(site.anchor)
     op = FusionPassSDPA.of(site.attention.map(writer.write))
-    writer.bind(site.result, editor.builder(site.anchor).named(op, "SDPA"))
+    editor.builder(site.anchor).named(op, "SDPA")
+    for result, output in zip((site.result, *site.presents), op.outputs(), strict=True):
+        writer.bind(result, output)

@@ -30,8 +30,9 @@ _INSTEAD = "the target openvino-gpu can fuse it"
 
 
 def reads_stored_cache(site: Site) -> bool:
-    operands = site.attention.key, site.attention.value
-    return any(comes_from_state(value) for x in operands for value in x.tensor.values())
+    op = site.attention
+    tensors = filter(None, (op.key.tensor, op.value.tensor, op.past_key, op.past_value))
+    return any(comes_from_state(value) for x in tensors for value in x.values())
 
 
 def obstacle(site: Site) -> str | None:

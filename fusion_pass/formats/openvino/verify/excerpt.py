@@ -5,22 +5,28 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from fusion_pass.formats.openvino.editor import Editor
+from fusion_pass.formats.openvino.op import MARK
 from fusion_pass.formats.openvino.package import OvModel, OvNode, Port, ov
 from fusion_pass.formats.openvino.verify.subject import OpenVinoSubject
 from fusion_pass.graph.view import Graph, Value
 from fusion_pass.match.site import Site
+from fusion_pass.op.step import unfolded
 from fusion_pass.verify.excerpt import Border, Borders, Excerpt, output_name
 
 
 class OpenVinoExcerpts:
-    def __init__(self, editor: Editor, view: Graph, device: str) -> None:
+    def __init__(self, editor: Editor, view: Graph, device: str, mark: str) -> None:
+        """`mark` is the target by which the excerpts are compiled."""
+        self._mark = mark
         self._editor, self._borders, self._device = editor, Borders(view), device
 
     def cut(self, site: Site, replacements: Sequence[Port]) -> Excerpt:
         border, write = self._borders.of(site), self._editor.writer(site.anchor).write
-        operands = (write(x.tensor) for x in (site.attention.query, site.attention.key))
+        plain, _ = unfolded(site.anchor.graph.facts, site.attention)
+        operands = (write(x.tensor) for x in (plain.query, plain.key))
         before = self._extract([old.handle for old, _ in site.replacements], border)
         after = self._extract([*replacements, *operands], border)
+        after[0].set_rt_info(self._mark, MARK)
         inputs = list(dict.fromkeys([*before[1], *after[1]]))
         source, fused = (
             OpenVinoSubject(

@@ -11,6 +11,7 @@ from fusion_pass.formats.openvino.devices import exact_settings
 from fusion_pass.formats.openvino.op import set_precisions
 from fusion_pass.formats.openvino.package import OvModel, Port, cause, ov
 from fusion_pass.formats.openvino.types import numpy_type
+from fusion_pass.formats.openvino.verify.padding import Padding
 from fusion_pass.formats.openvino.verify.runner import Runner, require_fitting
 from fusion_pass.formats.openvino.walk import all_nodes, inner_name, interface_names
 from fusion_pass.graph.view import FLOAT32, HALVES, Feed, Value
@@ -23,6 +24,7 @@ class OpenVinoSubject:
     inputs: Sequence[str]  # what feeds call each of the model's
     outputs: Sequence[str]
     device: str | None = None  # None for a source, which runs on the CPU with nothing fused
+    padding: Padding | None = None  # where its outputs are to be taken as zeros
 
     @classmethod
     def of(
@@ -50,7 +52,8 @@ class OpenVinoSubject:
         device = self.device or "CPU"
         # The CPU plugin's own attention fusion is wrong for some layouts and lengths.
         config = exact_settings(device) | ({} if self.device else {"SNIPPETS_MODE": "DISABLE"})
-        return Runner(self.model, self.inputs, self.outputs, device, config)
+        run, padding = Runner(self.model, self.inputs, self.outputs, device, config), self.padding
+        return run if padding is None else lambda feed: padding.cleared(feed, run(feed))
 
     def sharing_runner(self, presents: Mapping[str, str]) -> None:
         """No target of OpenVINO's has the op's cache."""
@@ -121,7 +124,9 @@ def _is_half(port: Port) -> bool:
 
 def _ports(model: OvModel) -> dict[str, Port]:
     """Those of the main graph, by the names that they have in the view."""
-    return {inner_name(port): port for node in model.get_ops() for port in node.outputs()}
+    ports = {inner_name(port): port for node in model.get_ops() for port in node.outputs()}
+    results = zip(model.outputs, model.get_results(), strict=True)
+    return ports | {interface_names(port)[0]: result.input_value(0) for port, result in results}
 
 
 def _names(ports: Sequence[Port], others: Sequence[Port]) -> list[str]:

@@ -24,6 +24,8 @@ Labels = Mapping[str, Sequence[str | None]]  # for each input, the names of its 
 def read_view(model: OvModel, labels: Labels | None = None) -> Graph:
     """The nodes' names must be unique. IR does not name axes, but an ONNX source does."""
     graph = _Reader().graph(model)
+    for value, port in zip(graph.outputs, model.outputs, strict=True):
+        value.name = interface_names(port)[0]
     for value, port in zip(graph.inputs, model.inputs, strict=True):
         value.name, *value.aliases = interface_names(port)
         names = (labels or {}).get(value.name, ())
@@ -44,7 +46,7 @@ class _Reader:
         for source in model.get_ordered_ops():
             if isinstance(source, ov.op.Parameter | ov.op.Result):
                 continue
-            if stored := _stored(source):
+            if stored := stored_constant(source):
                 _set_constant(self._value(source.output(0)), stored)
                 continue
             node = self._node(source, graph)
@@ -77,7 +79,7 @@ class _Reader:
         return node
 
 
-def _stored(node: OvNode) -> OvNode | None:
+def stored_constant(node: OvNode) -> OvNode | None:
     """The Constant that a node is, or that it widens from 16 bits, as compressed weights are."""
     if node.get_type_name() == "Convert" and is_float(numpy_type(node.get_element_type())):
         is_compressed = numpy_type(node.get_input_element_type(0)) in HALVES

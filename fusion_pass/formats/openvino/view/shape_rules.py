@@ -10,11 +10,14 @@ from typing import Any
 
 import numpy as np
 
+from fusion_pass.formats.openvino.op import in_view
+from fusion_pass.graph.names import IR_OP
 from fusion_pass.graph.rule_table import RuleTable
 from fusion_pass.graph.shapes.inference import UNDECIDED
 from fusion_pass.graph.shapes.rules import Inferred
 from fusion_pass.graph.shapes.sizes import Size, product
 from fusion_pass.graph.view import Node, Unknown, normal_axis, static
+from fusion_pass.op.step import output_shapes
 
 Rule = Callable[[Node], list[Inferred]]
 _RULES = RuleTable[Rule]()
@@ -37,6 +40,12 @@ def infer_openvino(node: Node) -> list[Inferred]:
 )
 def _same_shape(node: Node) -> list[Inferred]:
     return [Inferred(None, node[0].shape)]
+
+
+@_infers(IR_OP)
+def _fused(node: Node) -> list[Inferred]:
+    shapes = output_shapes(node.graph.facts, in_view(node).map(node.graph.shape))
+    return [Inferred(None, shape) for shape in shapes]
 
 
 @_infers("GatherElements")

@@ -1,6 +1,6 @@
-#include "ort/bind_step.h"
+#include "binding/bind_step.h"
 
-namespace fusion_pass::ort {
+namespace fusion_pass::binding {
 namespace {
 
 void require_broadcast(const Operand* operand, const Index (&size)[4]) {
@@ -100,8 +100,7 @@ void bind_last(Operands& operands, const Attributes& attributes, Call& call) {
   }
 }
 
-void allocate_presents(const Api& api, Context* context, const Layout& layout, Operands& operands,
-                       Call& call) {
+void allocate_presents(Host& host, const Layout& layout, Operands& operands, Call& call) {
   const auto allocate = [&](std::size_t index, const Operand& past, const Extent& size) {
     const Index rows = std::max(size.past_rows, call.problem.keys);
     const auto full = [&] {
@@ -110,8 +109,8 @@ void allocate_presents(const Api& api, Context* context, const Layout& layout, O
     };
     View present;
     try {
-      present = allocate_output(api, context, index, layout,
-                                {size.batch, size.heads, rows, size.columns}, past);
+      present =
+          allocate_output(host, index, layout, {size.batch, size.heads, rows, size.columns}, past);
     } catch (const std::runtime_error& error) {  // the caller has bound a buffer of another shape
       if (rows == size.past_rows) throw;
       reject(full() + " (" + error.what() + ")");
@@ -125,4 +124,4 @@ void allocate_presents(const Api& api, Context* context, const Layout& layout, O
   step.present_value = allocate(2, operands.required("past_value"), step.value);
 }
 
-}  // namespace fusion_pass::ort
+}  // namespace fusion_pass::binding

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <string_view>
 
-namespace fusion_pass::ort {
+namespace fusion_pass::binding {
 
 struct Spec {
   std::string_view name, owner, role, axes, types;
@@ -22,4 +22,4 @@ constexpr Spec kSchema[] = {
 #include "operands.inc"
 };
 
-}  // namespace fusion_pass::ort
+}  // namespace fusion_pass::binding

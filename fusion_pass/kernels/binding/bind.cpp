@@ -1,8 +1,8 @@
-#include "ort/bind.h"
+#include "binding/bind.h"
 
-#include "ort/bind_step.h"
+#include "binding/bind_step.h"
 
-namespace fusion_pass::ort {
+namespace fusion_pass::binding {
 namespace {
 
 // The size of an axis that broadcasts across several operands: the one that is not 1.
@@ -49,10 +49,10 @@ void bind_slots(const Operand& slots, Operands& operands, Call& call) {
 
 }  // namespace
 
-Call bind(const Api& api, Context* context, const Attributes& attributes) {
+Call bind(Host& host, const Attributes& attributes) {
   Call call = attributes.constants;
   Problem& p = call.problem;
-  Operands operands(api, context, attributes, call);
+  Operands operands(host, attributes, call);
   bind_step(operands, call.step);
   const Operand &query = operands.required("query"), &key = operands.required("key"),
                 &value = operands.required("value");
@@ -106,9 +106,9 @@ Call bind(const Api& api, Context* context, const Attributes& attributes) {
       reject("the inputs of term " + std::to_string(t) + " do not fit together");
   }
   if (operands.find("last")) bind_last(operands, attributes, call);
-  p.output = allocate_output(api, context, 0, attributes.output, output_size, query);
-  if (call.step.has_cache) allocate_presents(api, context, attributes.cache, operands, call);
+  p.output = allocate_output(host, 0, attributes.output, output_size, query);
+  if (call.step.has_cache) allocate_presents(host, attributes.cache, operands, call);
   return call;
 }
 
-}  // namespace fusion_pass::ort
+}  // namespace fusion_pass::binding

@@ -3,9 +3,9 @@
 #include <map>
 #include <sstream>
 
-#include "ort/reader.h"
+#include "binding/attributes.h"
 
-namespace fusion_pass::ort {
+namespace fusion_pass::binding {
 namespace {
 
 // The operands that the back ends know. The schema may have more, which are then refused.
@@ -187,17 +187,11 @@ View& Input::in(Call& call) const {
   return p.indexings[p.terms[term].indexing].*kIndexingInputs.at(spec->name);
 }
 
-Attributes read_attributes(const Api& api, const KernelInfo* info) {
-  const Reader reader(api, info);
-  const Texts texts =
-      reader.has_text("inputs")
-          ? Texts{reader.text("inputs"), reader.text("outputs"), reader.text("layouts"),
-                  reader.text("settings"), reader.text("terms")}
-          : from_version_1(reader);
+Attributes read_attributes(const Texts& texts) {
   Attributes attributes;
   Problem& constants = attributes.constants.problem;
   Step& step = attributes.constants.step;
-  constants.precision = read_precision(reader.text("softmax_precision"));
+  constants.precision = read_precision(texts.precision);
   read_settings(texts.settings, constants, step);
   step.has_cache = texts.outputs == "output present_key present_value";
   if (!step.has_cache && texts.outputs != "output")
@@ -227,4 +221,4 @@ Attributes read_attributes(const Api& api, const KernelInfo* info) {
   return attributes;
 }
 
-}  // namespace fusion_pass::ort
+}  // namespace fusion_pass::binding

@@ -4,10 +4,10 @@
 #include <algorithm>
 #include <vector>
 
-#include "ort/attributes.h"
-#include "ort/tensor.h"
+#include "binding/attributes.h"
+#include "binding/tensor.h"
 
-namespace fusion_pass::ort {
+namespace fusion_pass::binding {
 
 enum Axis { kBatch, kHead, kRow, kColumn };
 
@@ -49,14 +49,14 @@ struct Operand {
 // Every input that is there and is no placeholder. Each one's view also goes into the call.
 class Operands : public std::vector<Operand> {
  public:
-  Operands(const Api& api, const Context* context, const Attributes& attributes, Call& call);
+  Operands(Host& host, const Attributes& attributes, Call& call);
 
   Operand* find(std::string_view name);
   Operand& required(std::string_view name);
 };
 
 // `size` is logical, and the output must have the type of `like`.
-View allocate_output(const Api& api, Context* context, std::size_t index, const Layout& layout,
-                     const Index (&size)[4], const Operand& like);
+View allocate_output(Host& host, std::size_t index, const Layout& layout, const Index (&size)[4],
+                     const Operand& like);
 
-}  // namespace fusion_pass::ort
+}  // namespace fusion_pass::binding

@@ -3,11 +3,11 @@
 
 #include <vector>
 
-#include "ort/api.h"
-#include "ort/schema.h"
+#include "binding/schema.h"
+#include "binding/tensor.h"
 #include "step.h"
 
-namespace fusion_pass::ort {
+namespace fusion_pass::binding {
 
 // How query, key, value or the output is stored.
 struct Layout {
@@ -31,12 +31,12 @@ struct Attributes {
   bool from_end[kMaxTerms] = {};
 };
 
-// The attributes that the two versions of the op store in different ways, as version 2 has them.
+// The attributes, as version 2 of the op stores them.
 struct Texts {
-  std::string inputs, outputs, layouts, settings, terms;
+  std::string inputs, outputs, layouts, settings, terms, precision;
 };
 
 // Throws if one is malformed, or names anything that this library does not know.
-Attributes read_attributes(const Api& api, const KernelInfo* info);
+Attributes read_attributes(const Texts& texts);
 
-}  // namespace fusion_pass::ort
+}  // namespace fusion_pass::binding

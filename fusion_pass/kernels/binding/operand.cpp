@@ -1,6 +1,6 @@
-#include "ort/operand.h"
+#include "binding/operand.h"
 
-namespace fusion_pass::ort {
+namespace fusion_pass::binding {
 namespace {
 
 struct KnownType {
@@ -47,23 +47,20 @@ void lay_out_plainly(Operand& operand) {
 
 }  // namespace
 
-Operands::Operands(const Api& api, const Context* context, const Attributes& attributes,
-                   Call& call) {
-  std::size_t count = 0;
-  api.check(KernelContext_GetInputCount, context, &count);
+Operands::Operands(Host& host, const Attributes& attributes, Call& call) {
+  const std::size_t count = host.input_count();
   if (count > attributes.inputs.size()) reject("there are more inputs than have names");
   reserve(count);
   for (std::size_t index = 0; index < count; ++index) {
     const Input& input = attributes.inputs[index];
-    const Value* value = nullptr;
-    if (input.spec) api.check(KernelContext_GetInput, context, index, &value);
-    if (!value) continue;
+    const auto tensor = input.spec ? host.input(index, input.name.c_str()) : std::nullopt;
+    if (!tensor) continue;
     if (find(input.name)) reject(input.name + " is given twice");
     Operand& operand = emplace_back();
     operand.name = input.name.c_str();
     operand.spec = input.spec;
     operand.term = input.term;
-    operand.tensor = read_tensor(api, value, operand.name);
+    operand.tensor = *tensor;
     operand.view.type = type_of(operand, *input.spec);
     if (input.spec->role == "matrix") {
       lay_out_matrix(operand, input.name == "query" ? attributes.query
@@ -89,19 +86,16 @@ Operand& Operands::required(std::string_view name) {
   reject(std::string(name) + " is missing");
 }
 
-View allocate_output(const Api& api, Context* context, std::size_t index, const Layout& layout,
-                     const Index (&size)[4], const Operand& like) {
+View allocate_output(Host& host, std::size_t index, const Layout& layout, const Index (&size)[4],
+                     const Operand& like) {
   Index stored[4];
   for (int axis = 0; axis < 4; ++axis) stored[layout.position[axis]] = size[axis];
   Index shape[4] = {stored[0], stored[1], stored[2], stored[3]};
   if (layout.merged &&
       (layout.merged != size[kHead] || __builtin_mul_overflow(stored[2], stored[3], &shape[2])))
     reject("merged_heads does not match the output's " + std::to_string(size[kHead]) + " heads");
-  Value* value = nullptr;
-  api.check(KernelContext_GetOutput, context, index, shape, layout.merged ? 3 : 4, &value);
-  if (!value) reject("an output is missing");
   Operand output;
-  output.tensor = read_tensor(api, value, "an output");
+  output.tensor = host.output(index, shape, layout.merged ? 3 : 4);
   if (output.tensor.type != like.tensor.type)
     reject(std::string("an output must have the ") + like.name + "'s element type");
   output.view.type = like.view.type;
@@ -109,4 +103,4 @@ View allocate_output(const Api& api, Context* context, std::size_t index, const 
   return output.view;
 }
 
-}  // namespace fusion_pass::ort
+}  // namespace fusion_pass::binding

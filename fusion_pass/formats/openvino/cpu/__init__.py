@@ -1,0 +1,1 @@
+"""Our CPU kernel as an op of OpenVINO's CPU plugin."""
