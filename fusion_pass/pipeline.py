@@ -7,9 +7,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar, cast
 
-from fusion_pass.errors import MismatchError, MissingRuntimeError, OptionError
+from fusion_pass.errors import MismatchError, MissingRuntimeError, ModelError, OptionError
 from fusion_pass.formats.choice import TARGETS, open_draft
-from fusion_pass.formats.draft import Draft, PackingFailure, SiteFailure
+from fusion_pass.formats.draft import Draft, Evidence, PackingFailure, SiteFailure
 from fusion_pass.formats.sources import ModelSource, name_of
 from fusion_pass.graph.view import Graph
 from fusion_pass.match.describe import dense_notes, describe
@@ -203,22 +203,34 @@ def _rewrite(analysis: Analysis, options: Options, progress: Progress) -> tuple[
         report.notes += evidence.notes
         if precision.AUTO in modes and not evidence.faster_modes:
             report.notes.append("auto keeps fp32, as no faster mode can be measured here")
-        pairs = list(zip(evidence.excerpts, entries, strict=True))
-        verifier = Verifier(
-            evidence.source, view, pairs, given, evidence.faster_modes, options.tolerance, progress
-        )
-        try:
-            chosen = verifier.verify(
-                evidence.fused, report, evidence.rounded, requantises=evidence.requantises
+
+        def verify(own: Evidence) -> dict[str, str]:
+            pairs = list(zip(own.excerpts, entries, strict=True))
+            verifier = Verifier(
+                own.source, view, pairs, given, own.faster_modes, options.tolerance, progress
             )
-        except MismatchError as error:
-            if evidence.checks_sizes:
-                raise PackingFailure(
-                    "the model takes inputs that differ in batch or length"
-                ) from error
-            raise
+            return verifier.verify(own.fused, report, own.rounded, requantises=own.requantises)
+
+        chosen = _with_the_cause(verify, evidence)
     report.notes += draft.model_notes({entry.precision for entry in entries})
     return draft.finish(chosen), report
+
+
+def _with_the_cause(verify: Callable[[Evidence], T], evidence: Evidence) -> T:
+    """Where it can tell what a mismatch comes from, it raises an error that says so."""
+    try:
+        return verify(evidence)
+    except MismatchError as error:
+        if evidence.checks_sizes:
+            raise PackingFailure("the model takes inputs that differ in batch or length") from error
+        if evidence.suspect is None:
+            raise
+        without, verdict = evidence.suspect
+        try:
+            verify(without(evidence))
+        except (MismatchError, ModelError):
+            raise error from None
+        raise MismatchError(f"{str(error).rstrip('.')}. {verdict}") from error
 
 
 def _with_precision(site: Site, mode: str) -> Site:

@@ -26,7 +26,7 @@ def make_bundle(
     progress: Progress,
 ) -> Report:
     """Fuses whatever is not fused yet. `architectures` are those to compile for CUDA."""
-    target = options.target or ("openvino-gpu" if is_openvino(model) else "native")
+    target = options.target or _usual_target(model)
     capabilities = cuda.capabilities(architectures)
     if capabilities and target != "native":
         raise OptionError(f"only the target native runs our CUDA kernel, and this is {target}")
@@ -45,3 +45,11 @@ def make_bundle(
             facts = openvino.write(fused, new, options.device)
         write_manifest(new, {"target": target, **facts})
     return report
+
+
+def _usual_target(model: Path) -> str:
+    if not is_openvino(model):
+        return "native"
+    from fusion_pass.bundle import openvino
+
+    return openvino.usual_target(model)

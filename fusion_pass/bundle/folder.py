@@ -1,18 +1,20 @@
-"""The files that every bundle has: the C++ program, and the manifest."""
+"""The files that every bundle has: the C++ program and the manifest, and often the library."""
 
 from __future__ import annotations
 
 import json
+import platform
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from fusion_pass.formats.staging import Kind, checksum, checksums
+from fusion_pass.kernels.library import library_path
 from fusion_pass.releases import own_release
 
 FORMAT = 1
-MANIFEST, CHECKSUMS = "manifest.json", "SHA256SUMS"
+MANIFEST, CHECKSUMS, LIBRARY = "manifest.json", "SHA256SUMS", "libfusion_pass.so"
 BUNDLE = Kind("a bundle", MANIFEST, (CHECKSUMS,))
 _TEMPLATES = Path(__file__).with_name("templates")
 
@@ -22,6 +24,13 @@ def copy_program(runtime: str, folder: Path, *others: str) -> None:
     for name in ("CMakeLists.txt", "README.md", "run.cpp", *others):
         shutil.copyfile(_TEMPLATES / runtime / name, folder / name)
     shutil.copyfile(_TEMPLATES / "tensor_files.h", folder / "tensor_files.h")
+
+
+def copy_library(folder: Path) -> dict[str, str]:
+    """Returns its part of the manifest."""
+    shutil.copy(library_path(), folder / LIBRARY)
+    system = f"{platform.system()} {platform.machine()} {' '.join(platform.libc_ver())}"
+    return {"file": LIBRARY, "platform": system.strip()}
 
 
 def write_manifest(folder: Path, facts: Mapping[str, Any]) -> None:

@@ -2,22 +2,29 @@
 
 from __future__ import annotations
 
+import shutil
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from fusion_pass.bundle.folder import copy_program
+from fusion_pass.bundle.folder import copy_library, copy_program
 from fusion_pass.formats.openvino.compile import decompress
+from fusion_pass.formats.openvino.cpu.extension import SOURCES
 from fusion_pass.formats.openvino.devices import device_limits, has_halves, is_gpu
 from fusion_pass.formats.openvino.gpu.device import COMMON
 from fusion_pass.formats.openvino.gpu.layer import Variant, kernels_in
-from fusion_pass.formats.openvino.op import fused_ops
+from fusion_pass.formats.openvino.op import CPU_TARGET, fused_ops, target_of
 from fusion_pass.formats.openvino.package import OvModel, release
+from fusion_pass.formats.openvino.read import read
 from fusion_pass.formats.openvino.save import save
 from fusion_pass.formats.openvino.walk import interface_names
 from fusion_pass.op.stored import VERSION
 
 MODEL = "model.xml"
+
+
+def usual_target(path: Path) -> str:
+    return CPU_TARGET if target_of(read(path)[0]) == CPU_TARGET else "openvino-gpu"
 
 
 def write(model: OvModel, folder: Path, device: str | None) -> dict[str, Any]:
@@ -32,6 +39,12 @@ def write(model: OvModel, folder: Path, device: str | None) -> dict[str, Any]:
         save(model, folder / MODEL)
         copy_program("openvino", folder)
         return facts
+    if target_of(model) == CPU_TARGET:
+        save(model, folder / MODEL)
+        copy_program("openvino", folder)
+        for source in SOURCES:
+            shutil.copyfile(source, folder / source.name)
+        return facts | {"op_version": VERSION, "library": copy_library(folder)}
     gpu = device if device and is_gpu(device) else None
     if not gpu or not has_halves(gpu):
         decompress(model)

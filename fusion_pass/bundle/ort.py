@@ -2,23 +2,20 @@
 
 from __future__ import annotations
 
-import platform
-import shutil
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fusion_pass.bundle.folder import copy_program
+from fusion_pass.bundle.folder import copy_library, copy_program
 from fusion_pass.formats.onnx.op import precisions
 from fusion_pass.formats.onnx.save import save
 from fusion_pass.formats.onnx.sessions import OLDEST_RELEASE, installed_release
 from fusion_pass.formats.onnx.targets.standard import oldest_runtime
 from fusion_pass.graph.names import DOMAIN
-from fusion_pass.kernels.library import library_path
 
 if TYPE_CHECKING:
     import onnx
 
-MODEL, LIBRARY = "model.onnx", "libfusion_pass.so"
+MODEL = "model.onnx"
 
 
 def write(model: onnx.ModelProto, folder: Path, target: str) -> dict[str, Any]:
@@ -35,8 +32,6 @@ def write(model: onnx.ModelProto, folder: Path, target: str) -> dict[str, Any]:
     facts["inputs"] = [value.name for value in model.graph.input if value.name not in defaults]
     facts["outputs"] = [value.name for value in model.graph.output]
     if precisions(model):
-        shutil.copy(library_path(), folder / LIBRARY)
-        system = f"{platform.system()} {platform.machine()} {' '.join(platform.libc_ver())}"
         version = next(x.version for x in model.opset_import if x.domain == DOMAIN)
-        facts |= {"op_version": version, "library": {"file": LIBRARY, "platform": system.strip()}}
+        facts |= {"op_version": version, "library": copy_library(folder)}
     return facts

@@ -99,7 +99,7 @@ def fuse(
 
     If the check finds a real difference, nothing is written. A `native` output runs in any ONNX
     Runtime, and on our kernel once the session registers `fusion_pass.library_path()`. An
-    `openvino-gpu` output needs `fusion_pass.compile_openvino`.
+    `openvino-cpu` or `openvino-gpu` output needs `fusion_pass.compile_openvino`.
     """
     with short_errors():
         _protect(report, model, output, inputs)

@@ -34,6 +34,7 @@ def examine() -> Iterator[Finding]:
         "CUDA provider": _cuda_provider,
         "NVRTC": cuda.nvrtc_release,
         "OpenVINO": _openvino,
+        "OpenVINO extension": _openvino_extension,
         "OpenVINO GPUs": _openvino_gpus,
     }
     for topic, check in checks.items():
@@ -98,6 +99,15 @@ def _openvino() -> str:
     from fusion_pass.formats.openvino.read import core
 
     return f"{release()}, with the devices {', '.join(core().available_devices)}"
+
+
+def _openvino_extension() -> str:
+    """It is built now if it has not been."""
+    try:
+        from fusion_pass.formats.openvino.cpu.extension import extension_path
+    except MissingRuntimeError as error:
+        raise MissingRuntimeError("it needs OpenVINO") from error
+    return str(extension_path())
 
 
 def _openvino_gpus() -> str:

@@ -41,22 +41,24 @@ Target = Annotated[
         metavar="T",
         help="What to write. `native`, the default for ONNX, is our own op. `onnx` is the "
         "standard Attention, and `ort` ONNX Runtime's own ops; neither needs our library. "
-        "`openvino`, the default for IR, is OpenVINO's stock op, and `openvino-gpu` ours in IR.",
+        "`openvino`, the default for IR, is OpenVINO's stock op. `openvino-cpu` and "
+        "`openvino-gpu` are ours in IR.",
     ),
 ]
 Padding = Annotated[
     bool,
     Option(
         "--unspecified-padding",
-        help="Let the outputs at padded positions change. `native` then skips the padded tokens "
-        "and gives zeros there; `onnx` and `ort` can use their causal and grouped forms.",
+        help="Let the outputs at padded positions change. `native` and `openvino-cpu` then skip "
+        "the padded tokens and give zeros there; `onnx` and `ort` can use their causal and grouped "
+        "forms.",
     ),
 ]
 Pack = Annotated[
     bool,
     Option(
-        help="For `native`: skip the padded tokens wherever that changes no output. Turn it off "
-        "if shapes must not depend on the data, as in a CUDA graph."
+        help="For `native` and `openvino-cpu`: skip the padded tokens wherever that changes no "
+        "output. Turn it off if shapes must not depend on the data, as in a CUDA graph."
     ),
 ]
 Device = Annotated[

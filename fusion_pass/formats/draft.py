@@ -28,6 +28,8 @@ class Evidence:
     requantises: bool = False  # the fused model's 8-bit activations have other ranges
     checks_sizes: bool = False  # packing has made it refuse inputs whose sizes differ
     rounded: Subject | None = None  # the model as it was, if `unround` has changed the source
+    # The same with a suspect taken out, and what to say if verification then passes.
+    suspect: tuple[Callable[[Evidence], Evidence], str] | None = None
 
 
 class Draft(Protocol):

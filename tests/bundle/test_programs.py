@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 import pytest
 
+import fusion_pass
 from fusion_pass.formats.openvino.package import ov
 from fusion_pass.verify.samples import Trial
 from models import exported, ov_nets
@@ -26,13 +27,15 @@ def moved_bundle(model, folder, *options):
     return (folder / "first").rename(folder / "moved here")
 
 
-def assert_runs(program, folder, device, scratch):
+def assert_runs(program, folder, device, scratch, tolerance=1e-4):
     assert "python" not in subprocess.getoutput(f"readelf -d '{program}' | grep NEEDED").lower()
     done = execute(program, folder, device)
     assert done.returncode == 0, done.stdout + done.stderr
     assert done.stdout.count("differ from those expected") == len(SOURCE.graph.output)
     inputs = [FEED[value.name] for value in SOURCE.graph.input]
-    assert_close(outputs_for(program, folder, device, inputs, scratch), run(SOURCE, FEED), 1e-4)
+    assert_close(
+        outputs_for(program, folder, device, inputs, scratch), run(SOURCE, FEED), tolerance
+    )
 
 
 def test_onnx_runtime_on_the_cpu(tmp_path):
@@ -60,6 +63,16 @@ def test_onnx_runtime_on_the_cpu(tmp_path):
     (stock / "sample/input0.npy").write_text("1, 2, 3")
     done = execute(program, stock)
     assert done.returncode == 2 and "input0.npy: is not an .npy file" in done.stderr
+
+
+def test_openvino_in_the_cpu_plugin(tmp_path):
+    (model := tmp_path / "source" / "model.xml").parent.mkdir()
+    fusion_pass.fuse(SOURCE, "openvino-cpu", verify=False).save(model)
+    folder = moved_bundle(model, tmp_path)
+    package = Path(ov.__file__).with_name("cmake")
+    program = build(folder, tmp_path / "build", f"-DOpenVINO_DIR={package}")
+    assert_runs(program, folder, "CPU", tmp_path, tolerance=3e-2)  # the default may be bfloat16
+    assert "must be CPU" in execute(program, folder, "GPU").stderr
 
 
 @pytest.mark.gpu

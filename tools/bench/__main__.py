@@ -152,7 +152,12 @@ def openvino(arguments: argparse.Namespace) -> None:
     """MiniLM, or another BERT file, in OpenVINO: unfused, and for each target"""
     from tools.bench import openvino_whole
 
-    openvino_whole.report(arguments.device, arguments.rounds, *arguments.only[:1], exact=not arguments.default_precision)
+    openvino_whole.report(
+        arguments.device,
+        arguments.rounds,
+        *arguments.only[:1],
+        exact=not arguments.default_precision,
+    )
 
 
 def cuda(arguments: argparse.Namespace) -> None:

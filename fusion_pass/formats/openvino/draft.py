@@ -25,6 +25,7 @@ from fusion_pass.formats.openvino.package import OvModel, OvNode
 from fusion_pass.formats.openvino.packing import Packed, pack
 from fusion_pass.formats.openvino.read import read
 from fusion_pass.formats.openvino.targets import cpu, gpu, stock
+from fusion_pass.formats.openvino.verify.blame import BLAME, without_the_plugins_fusion
 from fusion_pass.formats.openvino.verify.excerpt import OpenVinoExcerpts
 from fusion_pass.formats.openvino.verify.padding import Padding
 from fusion_pass.formats.openvino.verify.subject import OpenVinoSubject
@@ -148,7 +149,10 @@ class OpenVinoDraft:
         rounded = self._rounded and replace(source, model=self._rounded)
         on_gpu = not self._is_stock and is_gpu(self._device)
         modes = faster_modes() if mark == CPU_TARGET else ["fast"] * on_gpu
-        return Evidence(source, fused, excerpts, modes, notes, False, packed.has_checks, rounded)
+        suspect = (without_the_plugins_fusion, BLAME) if self._is_stock else None
+        return Evidence(
+            source, fused, excerpts, modes, notes, False, packed.has_checks, rounded, suspect
+        )
 
     def _checked_as(self) -> tuple[str, list[str]]:
         """The target that verification compiles the model for, and what the report should say."""

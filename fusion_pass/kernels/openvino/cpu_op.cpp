@@ -1,7 +1,7 @@
 // FusionPassSDPA as an extension of OpenVINO's CPU plugin, which runs it on its own threads.
 //
 // An extension suits only the release of OpenVINO that it was built with, so this comes as source.
-#include <map>
+#include <array>
 #include <openvino/core/extension.hpp>
 #include <openvino/core/op_extension.hpp>
 #include <openvino/core/parallel.hpp>
@@ -112,10 +112,12 @@ class FusionPassSDPA : public ov::op::Op {
   std::shared_ptr<FusionPassNode> node_;
 };
 
+#define JOINED(major, minor, patch) #major "." #minor "." #patch
+#define RELEASE(...) JOINED(__VA_ARGS__)
+
 std::vector<ov::Extension::Ptr> extensions() {
-  const std::string built = std::to_string(OPENVINO_VERSION_MAJOR) + "." +
-                            std::to_string(OPENVINO_VERSION_MINOR) + "." +
-                            std::to_string(OPENVINO_VERSION_PATCH);
+  const char* built =
+      RELEASE(OPENVINO_VERSION_MAJOR, OPENVINO_VERSION_MINOR, OPENVINO_VERSION_PATCH);
   const std::string running = ov::get_openvino_version().buildNumber;
   if (running.substr(0, running.find('-')) != built)
     OPENVINO_THROW("fusion-pass's extension was built for OpenVINO ", built, ", and this is ",

@@ -40,18 +40,19 @@ def assert_fuses(model, target, *feeds, sites=1, device="CPU", tolerance=2e-5, *
 
 
 def op_model(attention, *, dynamic=False):
-    """The op alone, and its inputs. If `dynamic`, only the operands' last axes are fixed."""
+    """The op alone, and its inputs. If `dynamic`, only its features are fixed."""
     parameters, arrays = [], []
 
     def parameter(array):
         shape = list(array.shape)
         if dynamic:
-            shape = [-1] * (len(shape) - 1) + shape[-1:] if len(arrays) < 3 else [-1] * len(shape)
+            fixed = int(len(arrays) < 3 or array is attention.cos or array is attention.sin)
+            shape = [-1] * (len(shape) - fixed) + shape[len(shape) - fixed :]
         parameters.append(ov.opset13.parameter(shape, array.dtype))
         arrays.append(np.array(array, order="C"))
         return parameters[-1].output(0)
 
-    return ov.Model([FusionPassSDPA.of(attention.map(parameter))], parameters), arrays
+    return ov.Model(FusionPassSDPA.of(attention.map(parameter)).outputs(), parameters), arrays
 
 
 def with_floats(attention, dtype):

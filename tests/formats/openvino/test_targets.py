@@ -1,4 +1,4 @@
-"""Both of OpenVINO's targets, on the CPU plugin."""
+"""The targets openvino and openvino-gpu, on the CPU plugin."""
 
 import numpy as np
 import pytest
@@ -9,7 +9,9 @@ from fusion_pass.formats.openvino.devices import exact_settings
 from fusion_pass.formats.openvino.op import fused_ops
 from fusion_pass.formats.openvino.package import ov
 from fusion_pass.formats.openvino.targets import gpu as openvino_gpu
+from fusion_pass.formats.openvino.targets import stock as openvino_stock
 from fusion_pass.formats.openvino.targets.pinning import ATTRIBUTE
+from fusion_pass.formats.openvino.verify import runner as ov_runner
 from fusion_pass.formats.openvino.verify import subject as ov_subject
 from fusion_pass.formats.openvino.walk import all_nodes
 from fusion_pass.op.attention import Attention, Operand, Term
@@ -271,6 +273,28 @@ def test_a_wrong_fusion_is_caught(monkeypatch):
     monkeypatch.setattr(openvino_gpu, "lower", spoiled)
     with pytest.raises(MismatchError, match="differs from its source"):
         fusion_pass.fuse(ov_nets.plain(), "openvino-gpu")
+
+
+@pytest.mark.parametrize("culprit", ["the plugin", "the lowering"])
+def test_a_mismatch_says_whether_the_plugins_own_op_is_at_fault(monkeypatch, culprit):
+    def spoil(nodes):
+        for node in (x for x in nodes if x.get_type_name() == TARGETS["openvino"]):
+            node.input(4).replace_source_output(ops.constant(np.float32(0.31)).output(0))
+
+    compile_owned, pinned_op = ov_runner.compile_owned, openvino_stock.pinned_op
+    if culprit == "the plugin":
+        monkeypatch.setattr(
+            ov_runner, "compile_owned", lambda m, *x: spoil(all_nodes(m)) or compile_owned(m, *x)
+        )
+    else:
+        monkeypatch.setattr(
+            openvino_stock, "pinned_op", lambda *x, **y: spoil([op := pinned_op(*x, **y)]) or op
+        )
+    with pytest.raises(MismatchError, match="differs from its source") as error:
+        fusion_pass.fuse(ov_nets.plain(), "openvino")
+    assert ("the fault is in how OpenVINO runs them" in str(error.value)) == (
+        culprit == "the plugin"
+    )
 
 
 def test_a_model_that_amplifies_rounding_is_judged_by_its_own_sensitivity():

@@ -3,10 +3,15 @@
 
 #include "tensor_files.h"
 
-// `extension` is the library that is built from extension.cpp.
+// `extension` is the library that is built from extension.cpp or cpu_op.cpp.
 ov::CompiledModel compile(ov::Core& core, const fs::path& bundle, const fs::path& extension,
                           const std::string& device) {
   const std::string model = bundle / "model.xml", kernels = bundle / "kernels.xml";
+  if (fs::exists(bundle / "cpu_op.cpp")) {
+    if (!device.empty() && device != "CPU")
+      throw std::runtime_error("this bundle holds our CPU kernel, so the device must be CPU");
+    core.add_extension(extension.string());
+  }
   if (!fs::exists(kernels)) return core.compile_model(model, device.empty() ? "CPU" : device);
   if (!device.empty() && device.rfind("GPU", 0))
     throw std::runtime_error("this bundle holds an OpenCL kernel, so the device must be a GPU");

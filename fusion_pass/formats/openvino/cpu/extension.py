@@ -60,7 +60,11 @@ def _compile(compiler: str, home: Path, library: str, output: Path) -> None:
     flags = ["-std=c++17", "-O1", "-shared", "-fPIC", "-fvisibility=hidden", "-w", "-s"]
     flags += ["-DIMPLEMENT_OPENVINO_EXTENSION_API", "-DOV_THREAD=OV_THREAD_TBB", "-Wl,-z,defs"]
     flags += ["-Xlinker", "-rpath", "-Xlinker", str(home / "libs"), f"-I{home / 'include'}"]
-    command = [*shlex.split(compiler), *flags, *map(str, (SOURCES[0], *linked, library, "-o", output))]
+    command = [
+        *shlex.split(compiler),
+        *flags,
+        *map(str, (SOURCES[0], *linked, library, "-o", output)),
+    ]
     try:
         done = subprocess.run(command, capture_output=True, text=True, errors="replace")
     except OSError as error:

@@ -30,12 +30,11 @@ def lower(editor: Editor, site: Site) -> None:
 
 
 def notes(modes: Collection[str | None]) -> list[str]:
-    """The plugin's own default is bfloat16 where the CPU multiplies that."""
     found = notes_on_loops(modes)
     if modes and core().get_property("CPU", "INFERENCE_PRECISION_HINT") == ov.Type.bf16:
         found.append(
-            "on this CPU OpenVINO computes in bfloat16 unless INFERENCE_PRECISION_HINT is f32. Its "
-            "own attention may then be faster than ours, round which it converts to float32; "
-            "`fusion-pass bench` compares them, and the mode bf16 narrows the gap"
+            "on this CPU OpenVINO computes in bfloat16 by default, and converts to float32 for our "
+            "op. The stock op is then faster for short inputs, and may be for long ones if the CPU "
+            "has AMX; `fusion-pass bench` compares them"
         )
     return found
