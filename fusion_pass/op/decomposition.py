@@ -70,7 +70,10 @@ def decomposed(facts: Facts, attention: Attention[Recipe], *, guards: bool = Tru
     output = _grouped_product(facts, weights, value)
     if guards and not attention.nan_guard and lower_bound(attention.terms) < LOWEST:
         mask = with_terms(algebra, number(0), attention.terms, rows, keys)
-        dead = dead_rows(algebra, with_sinks(algebra, mask, attention.sinks, keys))
+        dead = dead_rows(algebra, mask)
+        if attention.sinks is not None:  # not as a column: the CPU plugin drops a Where's Expand
+            sinks = algebra.cast(attention.sinks, FLOAT32)
+            dead = algebra("And", dead, algebra("Less", sinks, number(LOWEST)))
         output = algebra("Where", dead, number(0), output)
     return stored(output, attention.output)
 

@@ -11,7 +11,7 @@ def _own(*ops: str) -> list[str]:
 
 
 @links(
-    *_own("Elu", "FakeConvert", "FakeQuantize", "HSigmoid", "HSwish", "IsFinite", "IsInf"),
+    *_own("Elu", "FakeConvert", "FakeQuantize", "HSigmoid", "HSwish", "IsFinite"),
     *_own("Mish", "Round", "Sign", "SoftPlus", "SoftSign", "SquaredDifference", "Swish"),
 )
 def _elementwise(node: Node) -> Links:
