@@ -6,7 +6,7 @@ PYTEST := PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pytest -n auto --dist worksteal
 KERNELS := $(shell find fusion_pass/kernels -name '*.cpp' -o -name '*.h' -o -name '*.cuh')
 OTHER_C := $(shell find fusion_pass/bundle tools -name '*.cpp' -o -name '*.[ch]')
 
-.PHONY: demo test test-all test-f16 test-oldest test-install opencl onnxruntime lint format bench clean
+.PHONY: demo test test-all test-f16 test-oldest test-install wheel opencl onnxruntime lint format bench clean
 
 demo: .venv/cpu.stamp
 	$(BIN)/fusion-pass demo
@@ -29,6 +29,13 @@ test-oldest: .venv/cpu.stamp .venv/dev.stamp build/oldest
 
 test-install: | $(BIN)/python
 	PYTHON=$(PYTHON) tools/check_install
+
+wheel: build/manylinux
+	PYTHON=$(PYTHON) tools/build_wheel $<
+
+build/manylinux:
+	micromamba create --quiet --yes --prefix "$(CURDIR)/$@" --channel conda-forge \
+	  gxx_linux-64=12 sysroot_linux-64=2.28
 
 build/oldest: pyproject.toml | $(BIN)/python
 	rm -rf $@

@@ -20,7 +20,7 @@ from fusion_pass.errors import (
 TYPE_CHECKING = False  # as typing's, which is slow to import
 if TYPE_CHECKING:
     from fusion_pass.api import Result, compile_openvino, fuse, register_openvino
-    from fusion_pass.formats.onnx.sessions import ort_session
+    from fusion_pass.formats.onnx.sessions import ort_options, ort_session
     from fusion_pass.ir_pass import FuseAttentionPass
     from fusion_pass.kernels.library import library_path
     from fusion_pass.report import Report
@@ -33,6 +33,7 @@ _HOMES = {
     "compile_openvino": "api",
     "fuse": "api",
     "library_path": "kernels.library",
+    "ort_options": "formats.onnx.sessions",
     "ort_session": "formats.onnx.sessions",
     "register_openvino": "api",
 }
@@ -50,6 +51,7 @@ __all__ = [
     "compile_openvino",
     "fuse",
     "library_path",
+    "ort_options",
     "ort_session",
     "register_openvino",
 ]

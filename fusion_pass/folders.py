@@ -23,8 +23,13 @@ from fusion_pass.releases import own_release
 from fusion_pass.report import Report, Verification
 
 
+def chosen_models(root: Path, options: pipeline.Options) -> tuple[list[Path], list[str]]:
+    """Those that `run` would fuse, and a note on each of the others."""
+    return _chosen(read_folder(root), options)
+
+
 def inspect(root: Path, options: pipeline.Options, progress: Progress) -> Report:
-    models, notes = _chosen(read_folder(root), options)
+    models, notes = chosen_models(root, options)
     return _joined(root, [pipeline.inspect(root / x, options, progress) for x in models], notes)
 
 

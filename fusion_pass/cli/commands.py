@@ -6,13 +6,14 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from typer import Option
+from typer import Argument, Option
 
 from fusion_pass import folders, pipeline
 from fusion_pass.api import fuse_with
 from fusion_pass.bundle import make_bundle
 from fusion_pass.cli.comparison import verify_pair
 from fusion_pass.cli.doctor import examine
+from fusion_pass.cli.forecast import Request, forecast
 from fusion_pass.cli.parameters import (
     Cache,
     Device,
@@ -32,7 +33,15 @@ from fusion_pass.cli.parameters import (
     Verify,
     precision_request,
 )
-from fusion_pass.cli.terminal import is_standard_output, progress_bar, say, short_errors, show
+from fusion_pass.cli.terminal import (
+    NOT_ALL_FUSED,
+    failure,
+    is_standard_output,
+    progress_bar,
+    say,
+    short_errors,
+    show,
+)
 from fusion_pass.cli.timing import time_models
 from fusion_pass.errors import MissingRuntimeError, OptionError
 from fusion_pass.formats.choice import ONNX_TARGETS
@@ -70,7 +79,8 @@ def _root(
 
     Start with `fusion-pass demo`, or with `fusion-pass fuse model.onnx -o fused.onnx`.
 
-    The exit status is 0 on success, 1 if results differ, and 2 for bad input.
+    The exit status is 0 on success, 1 if results differ, 2 for bad input, and 3 if
+    `fuse --require-all` finds a site that is left alone.
     """
 
 
@@ -94,6 +104,10 @@ def fuse(
     unspecified_padding: Padding = False,
     cache: Cache = None,
     pack: Pack = True,
+    require_all: Annotated[
+        bool,
+        Option("--require-all", help="If a site is left alone, write nothing and exit with 3."),
+    ] = False,
 ) -> None:
     """Rewrite each attention into one fused op, check the result, and save it.
 
@@ -114,6 +128,9 @@ def fuse(
         )
         with progress_bar() as progress:
             result = fuse_with(model, options, progress)
+        if require_all:
+            _require_all(model, options, result.report)
+        with progress_bar() as progress:
             progress("Saving", 0, 0)
             result.save(output)
         if output.endswith(".xml") and result.report.target in ONNX_TARGETS:
@@ -166,10 +183,25 @@ def verify(a: First, b: Second, inputs: Inputs = None, device: PairDevice = None
 
 @app.command()
 def bench(
-    a: First,
-    b: Second,
+    a: Annotated[
+        Path,
+        Argument(
+            metavar="A", help="The original model. Alone, it may be a folder.", readable=False
+        ),
+    ],
+    b: Annotated[
+        Path | None, Argument(metavar="[B]", help="The fused model.", readable=False)
+    ] = None,
     inputs: Inputs = None,
-    batch: Annotated[int, Option(min=1, max=2**31, help="The batch size of generated inputs.")] = 1,
+    batch: Annotated[
+        int | None,
+        Option(
+            min=1,
+            max=2**31,
+            help="The batch size of generated inputs. The default is 1, but A alone gets 8 padded "
+            "sequences if it takes a mask, or a prompt and one more token if it has a cache.",
+        ),
+    ] = None,
     length: Annotated[int, Option(min=1, max=2**31, help="Their sequence length.")] = 256,
     padded: Annotated[
         bool,
@@ -181,13 +213,20 @@ def bench(
     runs: Annotated[int, Option(min=1, help="Timed runs of each model.")] = 15,
     device: PairDevice = None,
 ) -> None:
-    """Time two models in turn, with all the runtime's optimisations on.
+    """Show what fusing one model would gain, or time two models in turn. Nothing is written.
 
-    That is ONNX Runtime, unless either model is IR or --device is one of OpenVINO's.
+    The runtime has all its optimisations on. It is ONNX Runtime, unless either model is IR or
+    --device is one of OpenVINO's.
     """
     with short_errors():
-        trial = Trial(batch, length, "right" if padded else "none")
-        _time(a, b, inputs, trial, threads, runs, device)
+        if b is not None:
+            trial = Trial(batch or 1, length, "right" if padded else "none")
+            _time(a, b, inputs, trial, threads, runs, device)
+            return
+        request = Request(inputs, batch, length, padded, threads, runs, device)
+        with progress_bar() as progress:
+            for line in forecast(a, request, progress):
+                say(line)
 
 
 @app.command()
@@ -276,6 +315,19 @@ def _time(
         say(f"  {seconds * 1000:9.2f} ms  {name}")
     say(f"{names[1]} is {timing.seconds[0] / timing.seconds[1]:.2f}× as fast.", "bold")
     say(f"Their outputs differ by {timing.difference:.1e} of the largest value.")
+
+
+def _require_all(model: Path, options: pipeline.Options, report: Report) -> None:
+    """A model that a folder keeps as it is counts too."""
+    causes = [
+        f"{site.name} is left alone: {site.reason}" for site in report.sites if not site.fused
+    ]
+    causes += folders.chosen_models(model, options)[1] if folder_of(model) else []
+    if causes:
+        more = f" (and {len(causes) - 1} more; `fusion-pass inspect` lists them)" * (
+            len(causes) > 1
+        )
+        raise failure(f"nothing was written, since {causes[0]}{more}", NOT_ALL_FUSED)
 
 
 def _protect(

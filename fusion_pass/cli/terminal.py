@@ -18,7 +18,7 @@ from fusion_pass.errors import FusionPassError, MismatchError, brief, our_bug
 from fusion_pass.progress import Progress, silent
 from fusion_pass.report import plain
 
-MISMATCH, BAD_INPUT, OUR_BUG = 1, 2, 70
+MISMATCH, BAD_INPUT, NOT_ALL_FUSED, OUR_BUG = 1, 2, 3, 70
 
 
 def show(parts: Iterable[RenderableType]) -> None:
@@ -66,20 +66,22 @@ def short_errors() -> Iterator[None]:
     """Turns any failure into one line and an exit status."""
     try:
         yield
+    except typer.Exit:
+        raise
     except FusionPassError as error:
-        raise _exit(
+        raise failure(
             str(error), MISMATCH if isinstance(error, MismatchError) else BAD_INPUT
         ) from None
     except OSError as error:  # such as a full disk behind standard output
-        raise _exit(brief(error), BAD_INPUT) from None
+        raise failure(brief(error), BAD_INPUT) from None
     except MemoryError:
-        raise _exit("out of memory", BAD_INPUT) from None
+        raise failure("out of memory", BAD_INPUT) from None
     except KeyboardInterrupt:
-        raise _exit("interrupted", INTERRUPTED) from None
+        raise failure("interrupted", INTERRUPTED) from None
     except Exception as error:
-        raise _exit(our_bug(error), OUR_BUG) from error
+        raise failure(our_bug(error), OUR_BUG) from error
 
 
-def _exit(message: str, status: int) -> typer.Exit:
+def failure(message: str, status: int) -> typer.Exit:
     Console(stderr=True).print(Text("error: ", "bold red") + plain(message), soft_wrap=True)
     return typer.Exit(status)

@@ -62,18 +62,21 @@ def time_models(
         try:
             run, platform = pair.at_full_speed(which, threads)
             runners.append(run)
-            feed = _accepted(run, Sampler(view), trial) if feed is None else feed
+            feed = accepted(run, Sampler(view), trial) if feed is None else feed
             outputs.append(run(feed))
         except ModelError as error:
             raise ModelError(f"{name_of(source)}: {error}") from error
     assert feed is not None
     seconds = medians([partial(run, feed) for run in runners], runs, progress)
+    return Timing(seconds, difference(outputs[1], outputs[0]), shapes_of(feed), platform)
+
+
+def shapes_of(feed: Feed) -> str:
     shapes = [f"{name} {'×'.join(map(str, np.shape(array)))}" for name, array in feed.items()]
-    shown = ", ".join(shapes[:4]) + ", ..." * (len(shapes) > 4)
-    return Timing(seconds, difference(outputs[1], outputs[0]), shown, platform)
+    return ", ".join(shapes[:4]) + ", ..." * (len(shapes) > 4)
 
 
-def _accepted(run: Run, sampler: Sampler, trial: Trial) -> Feed:
+def accepted(run: Run, sampler: Sampler, trial: Trial) -> Feed:
     failure = None
     for sample in sampler.samples(trial, search=False):
         try:

@@ -10,7 +10,7 @@ import numpy as np
 from fusion_pass.graph.kinds import GROUPED
 from fusion_pass.graph.shapes.facts import Facts
 from fusion_pass.graph.shapes.sizes import Size, Symbol, evaluate, symbol_of, symbols_in
-from fusion_pass.graph.view import BOOL, Array, Graph, Unknown, Value, is_float
+from fusion_pass.graph.view import BOOL, Array, Feed, Graph, Unknown, Value, is_float
 from fusion_pass.match.site import Site
 from fusion_pass.verify import counts
 from fusion_pass.verify.uses import copies_of, looks_like_mask, table_size
@@ -71,6 +71,15 @@ class Sampler:
             axis = site.attention.cache.order.index("s")
             self._past_axes -= {(past, 2) for past in site.caches}
             self._past_axes |= {(past, axis) for past in site.caches}
+
+    @property
+    def takes_mask(self) -> bool:
+        return bool(self._masks)
+
+    def padding_share(self, feed: Feed) -> float:
+        """Of the tokens, by the inputs that look like masks with a row for each sequence."""
+        masks = [feed[x.name] for x in self._masks if np.ndim(feed.get(x.name, 0)) == 2]
+        return sum(int((x == 0).sum()) for x in masks) / max(sum(x.size for x in masks), 1)
 
     def samples(
         self, trial: Trial, facts: Facts | None = None, *, search: bool = True

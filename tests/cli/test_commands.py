@@ -171,3 +171,13 @@ def test_a_disk_that_takes_no_more_leaves_the_older_output(folder):
     assert done.returncode == 2 and done.stderr.startswith("error: out.onnx: cannot write it")
     assert (folder / "out.onnx").read_text() == "older"
     assert sorted(path.name for path in folder.iterdir()) == ["model.onnx", "out.onnx"]
+
+
+def test_require_all_writes_nothing_if_a_site_is_left_alone(folder):
+    done = command("fuse", "model.onnx", "-o", "out.onnx", "--report", "r.json", "--require-all")
+    assert done.exit_code == 3 and "nothing was written" in done.stderr
+    assert "is left alone: its probabilities go to" in done.stderr and "1 more" in done.stderr
+    assert [path.name for path in folder.iterdir()] == ["model.onnx"]
+    onnx.save(exported.load("bert.dynamo.sdpa.tf5"), "model.onnx")
+    assert command("fuse", "model.onnx", "-o", "out.onnx", "--require-all").exit_code == 0
+    assert op_counts(onnx.load("out.onnx"))["SDPA"] == 2

@@ -9,7 +9,7 @@ import re
 import sys
 import tempfile
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import redirect_stdout, suppress
 from functools import cache
 from pathlib import Path
@@ -52,6 +52,19 @@ def installed_release() -> tuple[int, ...] | None:
         return None
 
 
+def ort_options(options: Any = None) -> Any:
+    """`onnxruntime.SessionOptions` with our library, for a host that makes the session itself.
+
+    Args:
+        options: Your own, to register the library with. The default is new ones.
+    """
+    options = onnxruntime().SessionOptions() if options is None else options
+    if not isinstance(options, onnxruntime().SessionOptions):
+        raise OptionError(f"expected an onnxruntime.SessionOptions, not {type(options).__name__}")
+    register(options)
+    return options
+
+
 def ort_session(
     model: ModelSource, providers: Sequence[Any] | None = None, *, options: Any = None
 ) -> Any:
@@ -63,9 +76,7 @@ def ort_session(
             and `CUDAExecutionProvider`. If the first does not start, there is a RuntimeWarning.
         options: An `onnxruntime.SessionOptions` to register the library with.
     """
-    options = options or onnxruntime().SessionOptions()
-    register(options)
-    session = _open(model, options, providers)
+    session = _open(model, ort_options(options or None), providers)
     asked = [x if isinstance(x, str) else x[0] for x in providers or ()]
     if asked and asked[0] not in (in_use := session.get_providers()):
         warnings.warn(
@@ -104,6 +115,7 @@ class Runner:
         threads: int = 0,
         library: bool = True,
         cuda: Mapping[str, object] | None = None,
+        profile: Path | None = None,
     ) -> None:
         runtime = onnxruntime()
         options = runtime.SessionOptions()
@@ -113,6 +125,8 @@ class Runner:
         options.add_session_config_entry("session.force_spinning_stop", "1")
         if not optimize:
             options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        if profile:
+            options.enable_profiling, options.profile_file_prefix = True, str(profile)
         if library:
             register(options)
         self._session = _from_proto(proto, options, None if cuda is None else [(CUDA, cuda)])
@@ -127,23 +141,35 @@ class Runner:
             raise _Rejected(f"ONNX Runtime cannot run it: {_cause(error)}") from error
         return dict(zip(self._names, outputs, strict=True))
 
+    def end_profile(self) -> Path:
+        return Path(self._session.end_profiling())
+
     def sharing(self, presents: Mapping[str, str], feed: Feed) -> dict[str, Any]:
         """Each input that `presents` names is overwritten by the output named beside it."""
+        run = self.in_place(presents, feed)  # which keeps the buffers alive for the copy
+        return dict(zip(self._names, run().copy_outputs_to_cpu(), strict=True))
+
+    def in_place(self, presents: Mapping[str, str], feed: Feed) -> Callable[[], Any]:
+        """Such a run, to be repeated. It copies nothing out, and returns the binding."""
         binding, wrap = self._session.io_binding(), onnxruntime().OrtValue.ortvalue_from_numpy
         values = {name: wrap(np.asarray(x, order="C")) for name, x in feed.items()}
         pasts = {present: past for past, present in presents.items()}
-        try:
-            for name, value in values.items():
-                binding.bind_ortvalue_input(name, value)
-            for name in self._names:
-                if name in pasts:
-                    binding.bind_ortvalue_output(name, values[pasts[name]])
-                else:
-                    binding.bind_output(name)
-            self._session.run_with_iobinding(binding)
-        except Exception as error:  # its exception types share no base
-            raise _Rejected(f"ONNX Runtime cannot run it: {_cause(error)}") from error
-        return dict(zip(self._names, binding.copy_outputs_to_cpu(), strict=True))
+
+        def run() -> Any:
+            try:
+                for name, value in values.items():
+                    binding.bind_ortvalue_input(name, value)
+                for name in self._names:
+                    if name in pasts:
+                        binding.bind_ortvalue_output(name, values[pasts[name]])
+                    else:
+                        binding.bind_output(name)
+                self._session.run_with_iobinding(binding)
+            except Exception as error:  # its exception types share no base
+                raise _Rejected(f"ONNX Runtime cannot run it: {_cause(error)}") from error
+            return binding
+
+        return run
 
     def _run_bf16(self, feed: Feed) -> list[Array]:
         """ONNX Runtime's plain `run` takes only NumPy's own types."""

@@ -1,0 +1,96 @@
+"""`bench` with one model. The clock is replaced wherever a line depends on it."""
+
+import re
+
+import numpy as np
+import onnx
+import pytest
+
+import fusion_pass
+from fusion_pass.cli import forecast
+from fusion_pass.formats.onnx.profile import attention_share
+from fusion_pass.formats.openvino.package import ov
+from models import exported, ov_nets
+from models.generating import genai_decoder
+from models.net import Net
+from tests.support import command, normal, plain_attention, qkv_feed
+
+ENCODER = "bert.dynamo.sdpa.tf5"
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+def bench(monkeypatch, *arguments, options_take=1.0):
+    """The original takes 4 s, the first fusion 2 s, and each later one `options_take`."""
+    calls = []
+
+    def medians(entrants, runs, progress):
+        calls.append([entrant() for entrant in entrants])
+        return [4.0, 2.0 if len(calls) == 1 else options_take]
+
+    monkeypatch.setattr(forecast, "medians", medians)
+    done = command("bench", *arguments, "--length", 16)
+    assert done.exit_code == 0, done.output
+    return done.stdout
+
+
+def test_an_encoder_gets_a_padded_batch_and_the_options_that_gain(folder, monkeypatch):
+    onnx.save(exported.load(ENCODER), "model.onnx")
+    text = bench(monkeypatch, "model.onnx")
+    assert "can fuse 2 of 2 sites" in text and "input_ids 8×16" in text
+    assert "Padding takes about 44%" in text  # lengths of 16, 14, ..., 2
+    assert 0 < int(re.search(r"Attention takes (\d+)%", text)[1]) < 100
+    assert float(re.search(r"2.00×  differs (\S+) +fused", text)[1]) < 1e-5
+    assert re.search(r"4.00×  changes padding +with --unspecified-padding", text)
+    assert "with --softmax-precision fast" in text
+    assert [path.name for path in folder.iterdir()] == ["model.onnx"]
+
+
+def test_an_option_that_gains_nothing_is_not_offered(monkeypatch):
+    onnx.save(exported.load(ENCODER), "model.onnx")
+    text = bench(monkeypatch, "model.onnx", "--batch", 2, options_take=1.95)
+    assert "2×16" in text and "fused" in text and "with --" not in text and "Padding" not in text
+
+
+def test_a_plain_decoder_is_timed_on_a_prompt_and_on_the_next_token(monkeypatch):
+    onnx.save(exported.load("llama.torchscript.sdpa.past.tf4"), "model.onnx")
+    prompt, step = bench(monkeypatch, "model.onnx").split("The next token")
+    assert "A prompt of 16 tokens" in prompt and "--cache" not in prompt
+    assert float(re.search(r"differs (\S+) +with --cache in-place", step)[1]) < 1e-5
+
+
+def test_each_model_of_a_folder_is_timed(folder, monkeypatch):
+    (folder / "all").mkdir()
+    net = Net()
+    onnx.save(net.model(net.Relu(net.input("x", [3]))), "all/head.onnx")
+    onnx.save(genai_decoder()[0], "all/model.onnx")
+    head, decoder = bench(monkeypatch, "all").split("all/model.onnx")
+    assert "can fuse 0 of 0 sites" in head and " ms " not in head
+    assert "The next token" in decoder and "--cache" not in decoder
+    assert "does not apply" not in decoder
+
+
+def test_for_ir_our_own_target_is_an_option(monkeypatch):
+    ov.save_model(ov_nets.converted("albert.torchscript.sdpa.tf4"), "model.xml")
+    text = bench(monkeypatch, "model.xml")
+    assert "with --target openvino-cpu\n" in text
+    assert "with --target openvino-cpu --unspecified-padding" in text
+
+
+def test_given_inputs_are_used_with_the_real_clock():
+    onnx.save(plain_attention(), "model.onnx")
+    np.savez("x.npz", **qkv_feed())
+    done = command("bench", "model.onnx", "--inputs", "x.npz", "--runs", 1)
+    assert done.exit_code == 0 and re.search(r" ms +[\d.]+× +differs \S+ +fused", done.stdout)
+
+
+def test_the_share_counts_only_nodes_that_fusing_removes():
+    net = Net()
+    other = net.model(net.Relu(net.input("x", [512, 512])))
+    assert attention_share(other, other, {"x": normal(512, 512)}, 1) == 0
+    fused = fusion_pass.fuse(source := plain_attention()).model
+    assert attention_share(source, fused, qkv_feed(), 1) == 1
