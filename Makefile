@@ -16,8 +16,9 @@ demo: .venv/cpu.stamp
 test: .venv/cpu.stamp .venv/dev.stamp
 	[ ! -f $(OPENCL)/pocl.env ] || . $(OPENCL)/pocl.env; $(PYTEST)
 
-# `make test` takes a fixed sample of the largest families of cases. This takes all of them.
-test-all: .venv/cpu.stamp .venv/dev.stamp
+# `make test` takes a fixed sample of the largest families of cases. This takes all of them,
+# and runs the examples in their hosts, on models that it downloads.
+test-all: .venv/cpu.stamp .venv/dev.stamp .venv/hosts.stamp
 	[ ! -f $(OPENCL)/pocl.env ] || . $(OPENCL)/pocl.env; $(PYTEST) --sweep
 
 test-f16: .venv/cpu.stamp .venv/dev.stamp $(OPENCL)/intel.env

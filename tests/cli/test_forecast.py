@@ -25,13 +25,19 @@ def folder(tmp_path, monkeypatch):
 
 
 def bench(monkeypatch, *arguments, options_take=1.0):
-    """The original takes 4 s, the first fusion 2 s, and each later one `options_take`."""
-    calls = []
+    """The original takes 4 s, the plain fusion 2 s, and one with any option `options_take`."""
+    seen, fuse_with = [], forecast.fuse_with
+
+    def fuse(model, options, *progress):
+        seen.append(options)
+        return fuse_with(model, options, *progress)
 
     def medians(entrants, runs, progress):
-        calls.append([entrant() for entrant in entrants])
-        return [4.0, 2.0 if len(calls) == 1 else options_take]
+        for entrant in entrants:
+            entrant()
+        return [4.0, 2.0 if seen[-1].verify else options_take]
 
+    monkeypatch.setattr(forecast, "fuse_with", fuse)
     monkeypatch.setattr(forecast, "medians", medians)
     done = command("bench", *arguments, "--length", 16)
     assert done.exit_code == 0, done.output
