@@ -69,8 +69,11 @@ def test_ray_data_with_two_workers(embedder, tmp_path, monkeypatch):
     model.ClearField("functions")  # so that only our library can run it
     onnx.save(model, path)
     (corpus := tmp_path / "corpus.txt").write_text("\n".join(TEXTS))
+    # Without this file Ray asks the clouds' metadata services where it runs, even with reports off.
+    (tmp_path / "ray_bootstrap_config.yaml").write_text("provider: {type: local}")
+    monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
-    with ray.init("local", num_cpus=2, include_dashboard=False):
+    with ray.init("local", num_cpus=2, include_dashboard=False, _node_ip_address="127.0.0.1"):
         run_example(monkeypatch, "embed_corpus.py", own, corpus, tmp_path / "out", 2)
         rows = ray.data.read_parquet(str(tmp_path / "out")).take_all()
     got = {row["text"]: row["embedding"] for row in rows}
