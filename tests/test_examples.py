@@ -1,4 +1,4 @@
-"""Each example in its real host, on a published model. These need the extra `hosts` and --sweep."""
+"""Each example in its real host. These need the extra `hosts` and --sweep."""
 
 import json
 import runpy
@@ -11,6 +11,7 @@ import onnx
 import pytest
 
 import fusion_pass
+from models.generating import genai_decoder
 from tools import published
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -93,8 +94,15 @@ def test_optimum(profiled, tmp_path, monkeypatch):
 
 
 def test_genai(tmp_path, monkeypatch, capsys):
-    pytest.importorskip("torch")  # for the builder
-    fusion_pass.fuse(source := published.genai("fp32")).save(fused := tmp_path / "fused")
+    """With random weights, since GenAI's builder needs a newer transformers than optimum allows."""
+    pytest.importorskip("onnxruntime_genai")
+    download = pytest.importorskip("huggingface_hub").hf_hub_download
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        download("HuggingFaceTB/SmolLM2-135M-Instruct", name, local_dir=tmp_path / "source")
+    model, config = genai_decoder(vocabulary=49152)
+    onnx.save(model, (source := tmp_path / "source") / "model.onnx")
+    (source / "genai_config.json").write_text(json.dumps(config))
+    fusion_pass.fuse(source).save(fused := tmp_path / "fused")
     config = json.loads((path := fused / "genai_config.json").read_bytes())
     config["model"]["decoder"]["session_options"]["enable_profiling"] = str(tmp_path / "profile")
     path.write_text(json.dumps(config))
@@ -104,4 +112,4 @@ def test_genai(tmp_path, monkeypatch, capsys):
         run_example(monkeypatch, "generate_genai.py", folder, PROMPT)
         texts.append(capsys.readouterr().out)
     assert texts[1] == texts[0] and len(texts[0]) > len(PROMPT) + 32
-    assert sum(map(kernel_runs, tmp_path.glob("profile*"))) == 30 * 32
+    assert sum(map(kernel_runs, tmp_path.glob("profile*"))) == 2 * 32

@@ -239,7 +239,7 @@ def test_unspecified_padding_does_not_excuse_a_wrong_real_row(target, monkeypatc
 
 @pytest.mark.parametrize("target", ["openvino", "openvino-gpu"])
 def test_other_targets_refuse_unspecified_padding(target):
-    with pytest.raises(fusion_pass.OptionError, match="onnx and ort"):
+    with pytest.raises(fusion_pass.OptionError, match="only openvino-cpu gains"):
         fusion_pass.fuse(plain_attention(), target, unspecified_padding=True)
 
 

@@ -114,7 +114,7 @@ def test_the_callers_model_is_not_changed_and_a_second_fusion_changes_nothing(ta
 
 def test_ir_gets_the_stock_op_by_default_and_cannot_become_onnx():
     assert fusion_pass.fuse(ov_nets.plain()).report.target == "openvino"
-    with pytest.raises(OptionError, match="must be openvino or openvino-gpu"):
+    with pytest.raises(OptionError, match="must be openvino, openvino-cpu or openvino-gpu"):
         fusion_pass.fuse(ov_nets.plain(), "native")
     with pytest.raises(OptionError, match="holds our own op"):
         fusion_pass.fuse(
