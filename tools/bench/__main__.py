@@ -92,6 +92,13 @@ def packing(arguments: argparse.Namespace) -> None:
     packing.report(arguments.threads, arguments.rounds, arguments.only)
 
 
+def hosts(arguments: argparse.Namespace) -> None:
+    """MiniLM in sentence-transformers, on real text"""
+    from tools.bench import hosts
+
+    hosts.report(arguments.threads, arguments.rounds)
+
+
 def masks(arguments: argparse.Namespace) -> None:
     """packed documents and relative position biases, beside their dense forms"""
     from tools.bench import masks
@@ -190,7 +197,7 @@ def cuda_scores(arguments: argparse.Namespace) -> None:
 
 def main() -> None:
     on_cpu = kernels, precision, models, packing, masks, steps, generation, scaling, targets, orders
-    elsewhere = endurance, gpu, openvino, cuda, cuda_models, cuda_steps, cuda_scores
+    elsewhere = hosts, endurance, gpu, openvino, cuda, cuda_models, cuda_steps, cuda_scores
     parts = {part.__name__.replace("_", "-"): part for part in (*on_cpu, *elsewhere)}
     parser = argparse.ArgumentParser("python -m tools.bench", description=__doc__)
     parser.add_argument(
