@@ -224,8 +224,12 @@ def bench(
             _time(a, b, inputs, trial, threads, runs, device)
             return
         request = Request(inputs, batch, length, padded, threads, runs, device)
-        with progress_bar() as progress:
-            for line in forecast(a, request, progress):
+        lines: list[str] = []
+        try:
+            with progress_bar() as progress:
+                lines.extend(forecast(a, request, progress))
+        finally:  # what was measured before a failure still counts
+            for line in lines:
                 say(line)
 
 

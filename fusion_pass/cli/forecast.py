@@ -49,7 +49,7 @@ class _Job:
 
 
 def forecast(model: Path, request: Request, progress: Progress) -> Iterator[str]:
-    """The lines to print, as each is measured."""
+    """The lines to print."""
     if not folder_of(model):
         yield from _Forecast(model, request, progress).lines()
         return
@@ -77,8 +77,8 @@ class _Forecast:
     def lines(self) -> Iterator[str]:
         report = self._analysis.report
         yield f"{self._model}: can fuse {report.fused} of {len(report.sites)} sites."
-        if report.fused < len(report.sites) or not report.fused:
-            yield from (f"Note: {note}." for note in report.notes)
+        yield from (f"Note: {note}." for note in report.notes)
+        if report.fused < len(report.sites):
             yield "`fusion-pass inspect` says why a site is left alone."
         for job in self._jobs() if report.fused else ():
             yield from self._lines_of(job)
