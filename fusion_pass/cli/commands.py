@@ -183,6 +183,7 @@ def verify(a: First, b: Second, inputs: Inputs = None, device: PairDevice = None
 
 @app.command()
 def bench(
+    context: typer.Context,
     a: Annotated[
         Path,
         Argument(
@@ -194,14 +195,14 @@ def bench(
     ] = None,
     inputs: Inputs = None,
     batch: Annotated[
-        int | None,
+        int,
         Option(
             min=1,
             max=2**31,
-            help="The batch size of generated inputs. The default is 1, but A alone gets 8 padded "
+            help="The batch size of generated inputs. Unless it is given, A alone gets 8 padded "
             "sequences if it takes a mask, or a prompt and one more token if it has a cache.",
         ),
-    ] = None,
+    ] = 1,
     length: Annotated[int, Option(min=1, max=2**31, help="Their sequence length.")] = 256,
     padded: Annotated[
         bool,
@@ -220,10 +221,12 @@ def bench(
     """
     with short_errors():
         if b is not None:
-            trial = Trial(batch or 1, length, "right" if padded else "none")
+            trial = Trial(batch, length, "right" if padded else "none")
             _time(a, b, inputs, trial, threads, runs, device)
             return
-        request = Request(inputs, batch, length, padded, threads, runs, device)
+        source = context.get_parameter_source("batch")
+        given = None if source and source.name == "DEFAULT" else batch
+        request = Request(inputs, given, length, padded, threads, runs, device)
         lines: list[str] = []
         try:
             with progress_bar() as progress:
