@@ -13,11 +13,11 @@ from fusion_pass.formats.onnx.targets.native import Native
 from fusion_pass.formats.onnx.view import read_shapes, standard_opset
 from fusion_pass.graph.names import NATIVE_OP
 from fusion_pass.graph.recipes.detach import detached
-from fusion_pass.graph.shapes.slicing import cuts
 from fusion_pass.graph.view import Node
 from fusion_pass.op import stored
 from fusion_pass.passes.packing.choice import choose, notes
 from fusion_pass.passes.packing.plan import Plan
+from fusion_pass.passes.packing.settings import new_bounds, new_shape
 from fusion_pass.passes.packing.tokens import Placement
 
 _FIRST_OPSET = 11  # with CumSum
@@ -86,24 +86,13 @@ def _detach(editor: Editor, nodes: set[Node]) -> None:
 def _free_of_sizes(editor: Editor, node: Node, placement: Placement) -> None:
     """Rewrites the settings that hold the batch or the length."""
     build, handle = editor.builder(node.handle), node.handle
-    is_vague = node.op == "Squeeze" and not node.integers("axes", 1)
-    if node.op in ("Reshape", "Expand") or is_vague:
-        shape = node.graph.shape(node.output)
-        sizes = placement.outputs[node.output].resized(shape, 1 if node.op == "Expand" else -1)
-        handle.op_type = "Reshape" if is_vague else node.op
+    if reshaped := new_shape(node, placement):
+        handle.op_type, shape = reshaped
         handle.attributes.clear()
-        set_inputs(handle, [handle.inputs[0], build.constant(sizes)])
-    elif node.op == "Slice":
-        tokens, taken = placement.inputs[0], list(cuts(node))
-        whole = [axis in (tokens.axis, tokens.batch_axis) for axis in taken]
-        for index, bound in ((1, 0), (2, 2**31 - 1)) if any(whole) else ():
-            given = node.graph.elements(node[index])
-            sizes = tuple(
-                bound if is_whole else n for is_whole, n in zip(whole, given, strict=True)
-            )
-            bounds = editor.writer(node).sizes(sizes)
-            dtype = node[index].dtype
-            handle.replace_input_with(index, bounds if dtype is None else build.cast(bounds, dtype))
+        set_inputs(handle, [handle.inputs[0], build.constant(shape)])
+    for index, sizes in new_bounds(node, placement):
+        bounds, dtype = editor.writer(node).sizes(sizes), node[index].dtype
+        handle.replace_input_with(index, bounds if dtype is None else build.cast(bounds, dtype))
 
 
 def _put_in_its_place(editor: Editor, old: ir.Value, new: ir.Value) -> None:

@@ -13,10 +13,10 @@ from fusion_pass.formats.openvino.view.ops import reading
 from fusion_pass.formats.openvino.view.reader import Labels, read_view
 from fusion_pass.formats.openvino.walk import redirect
 from fusion_pass.graph.names import IR_OP
-from fusion_pass.graph.shapes.slicing import cuts
 from fusion_pass.graph.view import INT64, Node
 from fusion_pass.passes.packing.choice import choose, notes
 from fusion_pass.passes.packing.plan import Plan
+from fusion_pass.passes.packing.settings import new_bounds, new_shape
 from fusion_pass.passes.packing.tokens import Placement
 
 
@@ -88,22 +88,13 @@ def _input(node: Node, index: int) -> Port:
 def _free_of_sizes(editor: Editor, node: Node, placement: Placement) -> None:
     """Rewrites the settings that hold the batch or the length."""
     build, handle = editor.builder(node), node.handle
-    is_vague = node.op == "Squeeze" and not node.integers("axes", 1)
-    if node.op in ("Reshape", "Expand") or is_vague:
-        shape = node.graph.shape(node.output)
-        sizes = placement.outputs[node.output].resized(shape, 1 if node.op == "Expand" else -1)
-        op = "Expand" if node.op == "Expand" else "Reshape"
+    if reshaped := new_shape(node, placement):
+        op, shape = reshaped
         # It starts on a stand-in, as its real input has its new shape only once all is rewired.
         unknown = ov.op.Parameter(handle.get_input_element_type(0), ov.PartialShape.dynamic())
-        new = build(op, unknown.output(0), build.constant(sizes))
+        new = build(op, unknown.output(0), build.constant(shape))
         new.get_node().input(0).replace_source_output(handle.input_value(0))
         redirect(handle.output(0), new)
-    elif node.op == "Slice":
-        tokens, taken = placement.inputs[0], list(cuts(node))
-        whole = [axis in (tokens.axis, tokens.batch_axis) for axis in taken]
-        for index, bound in ((1, 0), (2, 2**31 - 1)) if any(whole) else ():
-            given = zip(whole, node.graph.elements(node[index]), strict=True)
-            bounds = editor.writer(node).sizes([bound if is_whole else n for is_whole, n in given])
-            _input(node, index).replace_source_output(
-                build.cast(bounds, node[index].dtype or INT64)
-            )
+    for index, sizes in new_bounds(node, placement):
+        bounds = build.cast(editor.writer(node).sizes(sizes), node[index].dtype or INT64)
+        _input(node, index).replace_source_output(bounds)
