@@ -11,8 +11,11 @@ from fusion_pass.bundle.folder import copy_library, copy_program
 from fusion_pass.formats.openvino.compile import decompress
 from fusion_pass.formats.openvino.cpu.extension import SOURCES
 from fusion_pass.formats.openvino.devices import device_limits, has_halves, is_gpu
-from fusion_pass.formats.openvino.gpu.device import COMMON
-from fusion_pass.formats.openvino.gpu.layer import Variant, kernels_in
+from fusion_pass.formats.openvino.gpu.config import write_config
+from fusion_pass.formats.openvino.gpu.device import COMMON, as_chosen
+from fusion_pass.formats.openvino.gpu.layer import kernels_in
+from fusion_pass.formats.openvino.gpu.source import Role
+from fusion_pass.formats.openvino.gpu.variant import Variant
 from fusion_pass.formats.openvino.op import CPU_TARGET, fused_ops, target_of
 from fusion_pass.formats.openvino.package import OvModel, release
 from fusion_pass.formats.openvino.read import read
@@ -48,10 +51,10 @@ def write(model: OvModel, folder: Path, device: str | None) -> dict[str, Any]:
     gpu = device if device and is_gpu(device) else None
     if not gpu or not has_halves(gpu):
         decompress(model)
-    limits = device_limits(gpu) if gpu else COMMON
+    limits = as_chosen(device_limits(gpu) if gpu else COMMON)
     with kernels_in(model, limits) as kernels:
         save(model, folder / MODEL)
-        config = kernels.write(folder)
+        config = write_config(kernels.variants, folder)
         (folder / "variants.inc").write_text("".join(map(_declaration, kernels.variants)), "utf-8")
     copy_program("openvino", folder, "extension.cpp")
     return facts | {"op_version": VERSION, "opencl": {"config": config.name, **asdict(limits)}}
@@ -60,4 +63,5 @@ def write(model: OvModel, folder: Path, device: str | None) -> dict[str, Any]:
 def _declaration(variant: Variant) -> str:
     """For extension.cpp. Nothing in it comes from the model's names."""
     orders = ", ".join(f'"{layout.order}"' for layout in variant.attention.layouts)
-    return f"VARIANT({variant.name}, {orders})\n"
+    shares = variant.enough_shares if variant.role is Role.FIRST else 0
+    return f"VARIANT({variant.name}, {orders}, {len(variant.attention.extras)}, {shares})\n"

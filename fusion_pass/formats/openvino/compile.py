@@ -11,7 +11,10 @@ from typing import Any
 from fusion_pass.errors import ModelError, OptionError
 from fusion_pass.formats.openvino.cpu.layer import with_kernel
 from fusion_pass.formats.openvino.devices import device_limits, has_halves, is_gpu, require_device
+from fusion_pass.formats.openvino.gpu.config import write_config
+from fusion_pass.formats.openvino.gpu.device import as_chosen
 from fusion_pass.formats.openvino.gpu.layer import kernels_in
+from fusion_pass.formats.openvino.gpu.views import are_intact
 from fusion_pass.formats.openvino.op import CPU_TARGET, expand, fused_ops, target_of, unfused
 from fusion_pass.formats.openvino.package import OvModel, cause, ov
 from fusion_pass.formats.openvino.read import core
@@ -62,13 +65,22 @@ def decompress(model: OvModel) -> None:
 
 
 def _compile_with_kernels(model: OvModel, device: str, settings: dict[str, Any]) -> Any:
-    settings = _without_cache(settings)
-    with (
-        kernels_in(model, device_limits(device)) as kernels,
-        tempfile.TemporaryDirectory(prefix="fusion-pass-") as folder,
-    ):
-        config = kernels.write(Path(folder), settings.get("CONFIG_FILE"))
-        return core().compile_model(model, device, settings | {"CONFIG_FILE": str(config)})
+    settings, limits = _without_cache(settings), as_chosen(device_limits(device))
+
+    def attempt(own: OvModel, *, views: bool) -> Any:
+        with (
+            kernels_in(own, limits, views=views) as kernels,
+            tempfile.TemporaryDirectory(prefix="fusion-pass-") as folder,
+        ):
+            config = write_config(kernels.variants, Path(folder), settings.get("CONFIG_FILE"))
+            compiled = core().compile_model(own, device, settings | {"CONFIG_FILE": str(config)})
+            return compiled if are_intact(compiled, kernels.uses) else None
+
+    if compiled := attempt(model.clone(), views=True):
+        for op in list(fused_ops(model)):
+            op.set_arguments([])  # it is never freed, and would keep the weights alive
+        return compiled
+    return attempt(model, views=False)
 
 
 def _without_cache(settings: Mapping[str, Any]) -> dict[str, Any]:

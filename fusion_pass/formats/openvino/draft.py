@@ -70,9 +70,9 @@ class OpenVinoDraft:
         if self.target == "openvino-gpu":
             for op in ops:
                 require(op.attention, ACCEPTS, "the target openvino-gpu")
-        # A site over a stored cache gets the stock op, which cannot take labels or tables.
-        is_indexed = self._is_for_cpu and not self._model.get_variables()
-        self.masks = Masks.INDEXED if is_indexed else Masks.NAMED
+        # On the CPU a site over a stored cache gets the stock op, which has no labels or tables.
+        has_stock = self._is_stock or (self._is_for_cpu and self._model.get_variables())
+        self.masks = Masks.NAMED if has_stock else Masks.INDEXED
         self._packs, self._unspecified = packs and self._is_for_cpu, unspecified_padding
         self._packed, self._ops = Packed(), dict[Node, OvNode]()
         if self._is_stock and self.fused_already:

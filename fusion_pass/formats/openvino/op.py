@@ -167,7 +167,7 @@ def output_sizes(attention: Attention[Any], *, padded: bool = False) -> Sizes:
     extras = [(*[1] * 4, *sizes)[-4:] for sizes in attention.extras]
     rows = [sizes[2] for sizes in (query, *extras)]
     if padded:
-        rows = [None if None in rows else max(cast(list[int], rows))]
+        rows = [None if None in rows else 0 if 0 in rows else max(cast(list[int], rows))]
     batch = _broadcast([sizes[0] for sizes in (query, key, value, *extras)])
     return [batch, query[1], _broadcast(rows), value[3]]
 

@@ -5,15 +5,15 @@
 #define AS_ASSIGNMENT(n) task.input##n = input##n;
 
 // The most query heads that can share their reads of K and V, and still keep the device busy.
-INLINE int heads_together(void) {
+INLINE int heads_together(int shares) {
   const int group = HEADS / max(DIM(INPUT1, KEY_H), DIM(INPUT2, VALUE_H));
   int heads = 1;
   UNROLL for (int n = 2; n <= SHARED_HEADS; n++)
-    if (group % n == 0 && BATCH * HEADS / n >= LEAST_GROUPS) heads = n;
+    if (group % n == 0 && BATCH * HEADS * shares / n >= LEAST_GROUPS) heads = n;
   return heads;
 }
 
-__kernel __attribute__((reqd_work_group_size(ITEMS, 1, 1))) void attention(
+__kernel __attribute__((reqd_work_group_size(ITEMS, 1, 1))) SUB_GROUP_SIZE void attention(
     EACH_INPUT(AS_PARAMETER) __global OUTPUT0_TYPE *restrict output) {
   __local float4 memory[LOCAL_MEMORY];
   Task task;
@@ -22,12 +22,15 @@ __kernel __attribute__((reqd_work_group_size(ITEMS, 1, 1))) void attention(
   task.queries = input3[4 * 3 + 2];
   task.keys = input3[4 * 3 + 3];
 
-  const bool lone = DIM(OUTPUT0, OUTPUT_S) == 1;
-  const int heads = lone ? heads_together() : 1;
+  const int rows = DIM(OUTPUT0, OUTPUT_S), shares = WRITES_SHARES ? rows : 1;
+  if (WRITES_SHARES && shares == 1) return;
+  const bool lone = WRITES_SHARES || rows == 1, joins = GIVEN_SHARES > 1;
+  const int heads = lone && !joins ? heads_together(shares) : 1;
   const int columns = 4 * ACROSS * QUADS, parts = (WIDTH + columns - 1) / columns;
   const int tiles = max((task.queries + TILE_QUERIES - 1) / TILE_QUERIES, 1);
   int rest = get_group_id(0);
   task.first_column = rest % parts * columns, rest /= parts;
+  task.share = rest % shares, rest /= shares;
   // Late queries go first, as under a causal mask they take the longest.
   task.first_query = (tiles - 1 - rest % tiles) * TILE_QUERIES, rest /= tiles;
   task.head = rest % (HEADS / heads) * heads, rest /= HEADS / heads;
@@ -35,7 +38,11 @@ __kernel __attribute__((reqd_work_group_size(ITEMS, 1, 1))) void attention(
   // The launch covers the bucket and every head, so the last work-groups may have nothing to do.
   // They get no keys and no queries, as PoCL miscompiles a return that comes before a barrier.
   if (rest >= BATCH) task.keys = 0, task.first_query = task.queries;
-  if (lone)
+  const int each = (task.keys + shares * ITEMS - 1) / (shares * ITEMS) * ITEMS;
+  task.first_key = task.share * each, task.end_key = min(task.first_key + each, task.keys);
+  if (joins)
+    join_shares(&task);
+  else if (lone)
     decode(&task, heads, memory);
   else
     prefill(&task, memory);

@@ -1,7 +1,7 @@
 // One query: a work-group reads a KV head once, for up to SHARED_HEADS of its query heads.
 //
 // K and V come straight from global memory, ITEMS keys at a time. Each of the DOWN rows of items
-// runs a softmax of its own over its share of the keys, and the shares are merged at the end.
+// runs a softmax of its own over its part of the keys, and the parts are merged at the end.
 
 #define LANES (ITEMS < 4 ? ITEMS : 4)  // items that read one key together
 
@@ -32,7 +32,7 @@ INLINE void score_keys(const Task *task, int heads, int first_key, __local float
   barrier(CLK_LOCAL_MEM_FENCE);
 }
 
-// Joins the shares of one head, and writes its output.
+// Joins the parts of one head, and writes its output.
 INLINE void merge(const Task *task, int head, float top, float sum, const float4 *output,
                   __local float4 *memory) {
   const int item = get_local_id(0);
@@ -41,7 +41,7 @@ INLINE void merge(const Task *task, int head, float top, float sum, const float4
   if (item % ACROSS == 0) tops[item / ACROSS] = top, sums[item / ACROSS] = sum;
   barrier(CLK_LOCAL_MEM_FENCE);
   for (int quad = item; quad < ACROSS * QUADS; quad += ITEMS) {
-    const float sink = sink_of(task, head, 0);
+    const float sink = WRITES_SHARES ? -INFINITY : sink_of(task, head, 0);
     top = sink;
     for (int n = 0; n < DOWN; n++) top = fmax(top, tops[n]);
     float total = weight_of(sink, top);
@@ -51,8 +51,11 @@ INLINE void merge(const Task *task, int head, float top, float sum, const float4
       total += factor * sums[n];
       x += factor * memory[quad / ACROSS * ITEMS + n * ACROSS + quad % ACROSS];
     }
-    write_output(task, head, task->first_query, task->first_column + 4 * quad,
-                 normalised(x, total));
+    const int d = task->first_column + 4 * quad;
+    if (WRITES_SHARES)
+      write_share(task, head, d, x, top, total);
+    else
+      write_output(task, head, task->first_query, d, normalised(x, total));
   }
   barrier(CLK_LOCAL_MEM_FENCE);
 }
@@ -60,18 +63,18 @@ INLINE void merge(const Task *task, int head, float top, float sum, const float4
 INLINE void decode(const Task *task, int heads, __local float4 *memory) {
   __local float *partials = (__local float *)memory;
   __local float *scores = partials + SHARED_HEADS * LANES * ITEMS;
-  const int across = get_local_id(0) % ACROSS, share = get_local_id(0) - across;
+  const int across = get_local_id(0) % ACROSS, part = get_local_id(0) - across;
   float tops[SHARED_HEADS], sums[SHARED_HEADS];
   float4 output[SHARED_HEADS][QUADS];
   UNROLL for (int h = 0; h < SHARED_HEADS; h++) {
     tops[h] = -INFINITY, sums[h] = 0.0f;
     UNROLL for (int c = 0; c < QUADS; c++) output[h][c] = 0.0f;
   }
-  for (int first_key = 0; first_key < task->keys; first_key += ITEMS) {
+  for (int first_key = task->first_key; first_key < task->end_key; first_key += ITEMS) {
     score_keys(task, heads, first_key, partials, scores);
     UNROLL for (int h = 0; h < SHARED_HEADS; h++) if (h < heads) {
       float top = tops[h];
-      STAGING for (int n = 0; n < ACROSS; n++) top = fmax(top, scores[h * ITEMS + share + n]);
+      STAGING for (int n = 0; n < ACROSS; n++) top = fmax(top, scores[h * ITEMS + part + n]);
       const float factor = weight_of(tops[h], top);
       tops[h] = top, sums[h] *= factor;
       UNROLL for (int c = 0; c < QUADS; c++) output[h][c] *= factor;
@@ -79,13 +82,13 @@ INLINE void decode(const Task *task, int heads, __local float4 *memory) {
     STAGING for (int n = 0; n < ACROSS; n++) {
       float4 v[QUADS];
       UNROLL for (int c = 0; c < QUADS; c++)
-        v[c] = read_value(task, task->head, first_key + share + n,
+        v[c] = read_value(task, task->head, first_key + part + n,
                           task->first_column + 4 * (c * ACROSS + across));
       UNROLL for (int h = 0; h < SHARED_HEADS; h++) if (h < heads) {
-        const float p = weight_of(scores[h * ITEMS + share + n], tops[h]);
+        const float p = weight_of(scores[h * ITEMS + part + n], tops[h]);
         sums[h] += p;
-        UNROLL for (int c = 0; c < QUADS; c++)
-          output[h][c] = mad((float4)p, v[c], output[h][c]);
+        const float kept = with_later_masks(task, p, task->head + h, 0, first_key + part + n);
+        UNROLL for (int c = 0; c < QUADS; c++) output[h][c] = mad((float4)kept, v[c], output[h][c]);
       }
     }
   }

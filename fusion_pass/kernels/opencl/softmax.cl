@@ -12,6 +12,7 @@ INLINE float add_products(float total, float4 a, float4 b) {
 #define ADDED(fill, keep, gain) s += (keep) ? (gain) : (fill);
 #define REPLACED(fill, keep, gain) s = (keep) ? s + (gain) : (fill);
 #define FLOORED(fill, keep, gain) s = s < (fill) ? (fill) : s;
+#define ZEROED(fill, keep, gain) s = (keep) ? s : 0.0f;
 #define AS_STEP(action, fill, from_end, offset, keep, gain)                          \
   {                                                                                  \
     const int distance = j - i - (from_end) * (task->keys - task->queries) -         \
@@ -23,6 +24,12 @@ INLINE float add_products(float total, float4 a, float4 b) {
 // This never falls as s grows, and never grows faster than s. Skipping relies on both.
 INLINE float with_terms(const Task *task, float s, int h, int i, int j) {
   EACH_TERM(AS_STEP)
+  return s;
+}
+
+// s is a weight here.
+INLINE float with_later_masks(const Task *task, float s, int h, int i, int j) {
+  EACH_LATER_MASK(AS_STEP)
   return s;
 }
 

@@ -1,8 +1,9 @@
 // Reads and writes the tensors, through the macros that the GPU plugin defines for each of them.
 // Their values are known when the kernel is built, but only to the compiler, not the preprocessor.
 //
-// Every tensor has four axes. Those of queries and keys are padded to a bucket, and input 3 holds
-// the true sizes: four for each input, in the order batch, heads, rows, columns.
+// Every tensor has four axes. The macros give those of queries and keys a bucket's size, and input 3
+// holds the true sizes: four for each input, in the order batch, heads, rows, columns. With VIEWS,
+// only the shapes are rounded up, and the elements lie as the true sizes have them.
 
 #define INLINE __attribute__((always_inline)) static inline
 #define UNROLL _Pragma("unroll")
@@ -10,18 +11,28 @@
 #define JOIN(a, b) JOIN_(a, b)
 
 #define DIM(T, axis) ((int)(T##_DIMS)[axis])
-#define PITCH(T, axis) ((long)(T##_PITCHES)[axis])
-#define SKIPPED(T, axis) ((long)(T##_LOWER_PADDING)[axis] * PITCH(T, axis))
-// An input may be a view into a larger tensor, as after a Split.
-#define ORIGIN(T) (SKIPPED(T, 0) + SKIPPED(T, 1) + SKIPPED(T, 2) + SKIPPED(T, 3))
-#define STEP(N, T, axis, index) (DIM(T, axis) == 1 ? 0 : (N)(index) * (N)PITCH(T, axis))
-#define STEPS(N, T, B, b, H, h, S, s, d) \
-  ((N)ORIGIN(T) + STEP(N, T, B, b) + STEP(N, T, H, h) + STEP(N, T, S, s) + (N)(d))
+#define ROWS_OF(n) task->input3[4 * n + 2]
+#define COLUMNS_OF(n) task->input3[4 * n + 3]
+#define TRUE_SIZE(T, axis, size) (VIEWS && DIM(T, axis) > 1 ? (size) : DIM(T, axis))
+// An input may be a part of a larger tensor, as after a Split.
+#define BEFORE(T, axis) ((int)(T##_LOWER_PADDING)[axis])
+#define AROUND(T, axis) (BEFORE(T, axis) + (int)(T##_UPPER_PADDING)[axis])
+#define MOST(T, axis) ((long)(DIM(T, axis) + AROUND(T, axis)))
+// B and S are the axes of the batch and the rows. The heads have the third.
+#define EXTENT(T, axis, S, rows) \
+  (AROUND(T, axis) + (axis == S ? TRUE_SIZE(T, axis, rows) : DIM(T, axis)))
+#define INDEX(T, axis, B, b, h, S, s) \
+  (BEFORE(T, axis) + (DIM(T, axis) == 1 ? 0 : axis == B ? (b) : axis == S ? (s) : (h)))
+#define STEPS(N, T, B, b, h, S, s, d, rows, columns)                                            \
+  ((((N)INDEX(T, 0, B, b, h, S, s) * EXTENT(T, 1, S, rows) + INDEX(T, 1, B, b, h, S, s)) *      \
+        EXTENT(T, 2, S, rows) + INDEX(T, 2, B, b, h, S, s)) * (AROUND(T, 3) + (columns)) +      \
+   BEFORE(T, 3) + (d))
 // Where an element lies. 64 bits take twice the registers, so only a huge tensor gets them.
-#define OFFSET(T, B, b, H, h, S, s, d)                                                \
-  (ORIGIN(T) + DIM(T, 0) * PITCH(T, 0) < INT_MAX ? STEPS(uint, T, B, b, H, h, S, s, d) \
-                                                 : STEPS(ulong, T, B, b, H, h, S, s, d))
-#define ALIGNED(T) (((DIM(T, 3) | ORIGIN(T) | PITCH(T, 0) | PITCH(T, 1) | PITCH(T, 2)) & 3) == 0)
+#define OFFSET(T, B, b, h, S, s, d, rows, columns)              \
+  (MOST(T, 0) * MOST(T, 1) * MOST(T, 2) * MOST(T, 3) < INT_MAX  \
+       ? STEPS(uint, T, B, b, h, S, s, d, rows, columns)        \
+       : STEPS(ulong, T, B, b, h, S, s, d, rows, columns))
+#define ALIGNED(T) (((DIM(T, 3) | BEFORE(T, 3) | AROUND(T, 3)) & 3) == 0)
 
 #define LOAD_char(p, at) (p)[at]
 #define LOAD_uchar(p, at) (p)[at]
@@ -39,7 +50,7 @@
 #define BATCH DIM(OUTPUT0, OUTPUT_B)
 #define HEADS DIM(OUTPUT0, OUTPUT_H)
 #define DEPTH DIM(INPUT0, 3)
-#define WIDTH DIM(OUTPUT0, 3)
+#define WIDTH DIM(INPUT2, 3)
 
 #define AS_MEMBER(n) __global const INPUT##n##_TYPE *input##n;
 
@@ -49,24 +60,34 @@ typedef struct {
   __global OUTPUT0_TYPE *output;
   int queries, keys;
   int batch, head, first_query, first_column;
+  int share, first_key, end_key;  // in decoding
 } Task;
 
 // An axis of size 1 broadcasts, and a row past the end reads the last one.
-#define WITHIN(n, axis, index) min(index, (int)task->input3[4 * n + axis] - 1)
+#define WITHIN(index, size) min(index, (int)(size) - 1)
 
+#define ELEMENT(n, row, column)                                                             \
+  JOIN(LOAD_, INPUT##n##_TYPE)(                                                             \
+      task->input##n,                                                                       \
+      OFFSET(INPUT##n, 0, task->batch, h, 2, WITHIN(row, ROWS_OF(n)),                       \
+             DIM(INPUT##n, 3) == 1 ? 0 : WITHIN(column, COLUMNS_OF(n)), ROWS_OF(n),         \
+             TRUE_SIZE(INPUT##n, 3, COLUMNS_OF(n))))
 // The element of input n that belongs to head h, query i and key j.
-#define AT(n)                                                                          \
-  JOIN(LOAD_, INPUT##n##_TYPE)(task->input##n,                                         \
-                               OFFSET(INPUT##n, 0, task->batch, 1, h, 2, WITHIN(n, 2, i), \
-                                      DIM(INPUT##n, 3) == 1 ? 0 : WITHIN(n, 3, j)))
+#define AT(n) ELEMENT(n, i, j)
+// An index outside a table reads the nearest element.
+#define LOOKED_UP(n, region, index) ELEMENT(n, (int)(region), max((int)(index), 0))
 
-// Defines name(task, head, row, d): four features from d on, with zeros past the last.
+// Defines name_row(task, head, row), and name(task, head, row, d): four features from d on, with
+// zeros past the last.
 #define DEFINE_READER(name, n, B, H, S)                                                          \
+  INLINE __global const INPUT##n##_TYPE *name##_row(const Task *task, int head, int row) {       \
+    const int own = head / (HEADS / DIM(INPUT##n, H));                                           \
+    return task->input##n + OFFSET(INPUT##n, B, task->batch, own, S, WITHIN(row, ROWS_OF(n)), 0, \
+                                   ROWS_OF(n), DIM(INPUT##n, 3));                                \
+  }                                                                                              \
   INLINE float4 name(const Task *task, int head, int row, int d) {                               \
     const int size = DIM(INPUT##n, 3);                                                           \
-    const int own = head / (HEADS / DIM(INPUT##n, H));                                           \
-    __global const INPUT##n##_TYPE *p =                                                          \
-        task->input##n + OFFSET(INPUT##n, B, task->batch, H, own, S, WITHIN(n, 2, row), d);      \
+    __global const INPUT##n##_TYPE *p = name##_row(task, head, row) + d;                         \
     if (ALIGNED(INPUT##n)) return d < size ? JOIN(LOAD4_, INPUT##n##_TYPE)(p) : (float4)0.0f;    \
     return (float4)(d < size ? JOIN(LOAD_, INPUT##n##_TYPE)(p, 0) : 0.0f,                        \
                     d + 1 < size ? JOIN(LOAD_, INPUT##n##_TYPE)(p, 1) : 0.0f,                    \
@@ -79,8 +100,8 @@ DEFINE_READER(read_key, 1, KEY_B, KEY_H, KEY_S)
 DEFINE_READER(read_value, 2, VALUE_B, VALUE_H, VALUE_S)
 
 INLINE void write_output(const Task *task, int head, int row, int d, float4 x) {
-  __global OUTPUT0_TYPE *p = 
-      task->output + OFFSET(OUTPUT0, OUTPUT_B, task->batch, OUTPUT_H, head, OUTPUT_S, row, d);
+  __global OUTPUT0_TYPE *p = task->output + OFFSET(OUTPUT0, OUTPUT_B, task->batch, head, OUTPUT_S,
+                                                   row, d, task->queries, WIDTH);
   if (d >= WIDTH || row >= task->queries) return;
   if (ALIGNED(OUTPUT0)) {
     JOIN(STORE4_, OUTPUT0_TYPE)(x, p);

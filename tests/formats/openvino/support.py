@@ -14,6 +14,7 @@ from tests.kernels.harness import error_bound
 from tests.support import assert_close
 
 TARGETS = {"openvino": "ScaledDotProductAttention", "openvino-gpu": "FusionPassSDPA"}
+KERNEL = "CustomGPUPrimitive"
 
 
 def compiled(model, device="CPU", **config):
@@ -26,6 +27,12 @@ def source_outputs(model, feed):
 
 def type_counts(model):
     return Counter(node.get_type_name() for node in all_nodes(model))
+
+
+def layer_counts(model):
+    """Of a compiled model."""
+    nodes = model.get_runtime_model().get_ops()
+    return Counter(node.get_rt_info()["layerType"].value for node in nodes)
 
 
 def assert_fuses(model, target, *feeds, sites=1, device="CPU", tolerance=2e-5, **options):
@@ -60,6 +67,13 @@ def with_floats(attention, dtype):
     operands = [id(x.tensor) for x in attention.matrices]
     return attention.map(
         lambda x: x.astype(dtype) if id(x) in operands or x.dtype.itemsize == 2 else x
+    )
+
+
+def with_halves(attention):
+    """The plugin rounds every float input to float16, so the reference gets them rounded."""
+    return attention.map(
+        lambda x: x if x.dtype.kind in "bi" else np.maximum(x.astype(float), -65504).astype("f2")
     )
 
 

@@ -10,7 +10,13 @@ from fusion_pass.formats.openvino.op import fused_ops
 from fusion_pass.formats.openvino.package import ov
 from fusion_pass.verify import auto
 from models import exported, ov_nets
-from tests.formats.openvino.support import assert_fuses, compiled, source_outputs
+from tests.formats.openvino.support import (
+    KERNEL,
+    assert_fuses,
+    compiled,
+    layer_counts,
+    source_outputs,
+)
 from tests.support import assert_close, normal, plain_attention, qkv_feed
 
 pytestmark = pytest.mark.gpu
@@ -21,16 +27,12 @@ def left_padded(length=11):
     return {"input_ids": np.arange(2 * length).reshape(2, -1) % 17, "attention_mask": mask}
 
 
-def kernel_count(model):
-    layers = (node.get_rt_info()["layerType"].value for node in model.get_runtime_model().get_ops())
-    return sum(layer == "CustomGPUPrimitive" for layer in layers)
-
-
 def test_an_export_whose_mask_has_a_boolean_gather_runs_once_it_is_fused():
     model = exported.load("llama.dynamo.sdpa.tf5")
     assert any(node.op_type == "GatherND" for node in model.graph.node)
     result = assert_fuses(model, "openvino-gpu", left_padded(), sites=2, device="GPU")
-    assert kernel_count(compiled(result.model, "GPU")) == 2
+    layers = layer_counts(compiled(result.model, "GPU"))
+    assert (layers[KERNEL], layers["Pad"]) == (2, 0)
 
 
 @pytest.mark.gpu_f16
@@ -48,7 +50,7 @@ def test_a_model_runs_in_float16(name):
 def test_the_native_targets_output_runs_on_the_kernel_too():
     model, feed = ov_nets.plain(), qkv_feed()
     run = compiled(fusion_pass.fuse(plain_attention()).model, "GPU")
-    assert kernel_count(run) == 1
+    assert layer_counts(run)[KERNEL] == 2  # one query may meet many keys
     assert_close(run(feed).to_tuple(), source_outputs(model, feed))
 
 
@@ -60,6 +62,7 @@ def test_decoding_200_tokens_builds_the_kernel_at_most_8_times_for_each_node(tmp
     fused = fusion_pass.fuse(model, "openvino-gpu").model
     requests = [compiled(*pair).create_infer_request() for pair in ((fused, "GPU"), (model, "CPU"))]
     seen = 0
+    assert not layer_counts(requests[0].get_compiled_model())["Pad"]
     for count in [5] + [1] * 200:
         positions = np.arange(seen, seen := seen + count)[None]
         feed = {

@@ -1,9 +1,13 @@
 """The OpenCL kernel, inside the real GPU plugin."""
 
+import os
+
 import numpy as np
 import pytest
 
+from fusion_pass import OptionError
 from fusion_pass.formats.openvino import compile as ov_compile
+from fusion_pass.formats.openvino.gpu.device import COMMON, MODEST
 from fusion_pass.formats.openvino.gpu.tiles import Limits
 from fusion_pass.formats.openvino.op import FusionPassSDPA
 from fusion_pass.formats.openvino.package import ov
@@ -11,8 +15,14 @@ from fusion_pass.op import reference
 from fusion_pass.op.attention import Action, Attention, Layout, Operand, Term
 from fusion_pass.op.precision import BOUNDS
 from models.net import MIN
-from tests.formats.openvino.support import assert_matches_reference, compiled, op_model, with_floats
-from tests.kernels.cases import random_attention
+from tests.formats.openvino.support import (
+    assert_matches_reference,
+    compiled,
+    op_model,
+    with_floats,
+    with_halves,
+)
+from tests.kernels.cases import random_attention, random_indexed
 from tests.support import normal, qkv_feed
 
 pytestmark = pytest.mark.gpu
@@ -30,14 +40,55 @@ def test_every_feature_stays_within_each_modes_bound(seed):
     assert_matches_reference(with_floats(case, np.float32), dynamic=seed % 6 == 0)
 
 
+@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.sampled(4)
+def test_labels_tables_and_masks_after_the_softmax(seed):
+    case = with_floats(random_indexed(seed, "fp32"), np.float32)
+    assert_matches_reference(case, dynamic=seed % 2 == 0)
+
+
+@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.sampled(2)
+def test_decoding_joins_its_shares_of_the_keys(seed):
+    keys, width = (1100, 513)[seed % 2], (64, 7, 150)[seed % 3]
+    feed = qkv_feed(kv_heads=2, queries=1, keys=keys) | {"v": normal(2, 2, keys, width)}
+    is_real = np.arange(keys) >= np.array([keys - 9, keys]).reshape(2, 1, 1, 1)
+    terms = [Term(mask=is_real, fill=(MIN, -np.inf)[seed // 4])]
+    terms += [Term(mask=np.arange(keys) % 3 > 0, action=Action.ZERO)] * (seed % 4 == 1)
+    case = attention(feed, *terms, sinks=normal(4, 1, 1) if seed % 4 == 2 else None)
+    assert_matches_reference(case, dynamic=seed != 3)
+
+
+@pytest.mark.gpu_f16
+@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.sampled(4)
+def test_the_variant_on_sub_groups(monkeypatch, seed):
+    """The stand-in for a GPU hides its sub-groups from the plugin, but compiles them."""
+    if "OPENCL_LAYERS" not in os.environ and not ov_compile.device_limits("GPU").sub_groups:
+        pytest.skip("the GPU is not Intel's")
+    monkeypatch.setattr(ov_compile, "device_limits", lambda _: COMMON)
+    monkeypatch.setenv("FUSION_PASS_OPENCL", "sub-groups")
+    case = (random_indexed if seed % 3 else random_attention)(seed, "fp32")
+    case = with_halves(case) if seed % 2 else with_floats(case, np.float32)
+    hint = "f16" if seed % 2 else "f32"
+    assert_matches_reference(case, dynamic=seed % 4 > 1, INFERENCE_PRECISION_HINT=hint)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("sub-groups", "Intel's"), ("x", "must be portable")]
+)
+def test_a_variant_that_the_device_lacks_is_refused(monkeypatch, name, message):
+    monkeypatch.setattr(ov_compile, "device_limits", lambda _: MODEST)
+    monkeypatch.setenv("FUSION_PASS_OPENCL", name)
+    with pytest.raises(OptionError, match=message):
+        compiled(op_model(attention(qkv_feed()))[0], "GPU")
+
+
 @pytest.mark.gpu_f16
 @pytest.mark.parametrize("seed", range(12))
 @pytest.mark.sampled(5)
 def test_float16_tensors_reach_the_kernel_as_they_are(seed):
-    """The plugin then rounds every other float input too, so the reference gets them rounded."""
-    case = random_attention(100 + seed, MODES[seed % 4]).map(
-        lambda x: x if x.dtype.kind in "bi" else np.maximum(x.astype(float), -65504).astype("f2")
-    )
+    case = with_halves(random_attention(100 + seed, MODES[seed % 4]))
     assert_matches_reference(case, dynamic=seed % 3 == 0, INFERENCE_PRECISION_HINT="f16")
 
 
@@ -143,7 +194,15 @@ def test_one_compiled_model_follows_changing_lengths_and_refuses_ones_that_disag
         return attention(feed, Term(bias=normal(batch, 1, 1, columns), right=0, from_end=True))
 
     run = compiled(op_model(case(2, 5, 7, 7), dynamic=True)[0], "GPU")
-    for sizes in [(2, 5, 7, 7), (2, 64, 64, 64), (2, 65, 9, 1), (2, 1, 1, 1), (0, 5, 7, 7)]:
+    for sizes in [
+        (2, 5, 7, 7),
+        (2, 64, 64, 64),
+        (2, 65, 9, 1),
+        (2, 1, 1, 1),
+        (0, 5, 7, 7),
+        (2, 0, 7, 7),
+        (2, 5, 0, 0),
+    ]:
         got = run(op_model(case(*sizes))[1])[0]
         np.testing.assert_allclose(got, reference.attend(case(*sizes)), atol=1e-5)
     arrays = [*qkv_feed().values(), normal(2, 1, 1, 6)]

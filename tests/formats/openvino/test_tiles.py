@@ -3,8 +3,8 @@
 import re
 import shutil
 import subprocess
+from dataclasses import replace
 
-import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -33,7 +33,7 @@ def test_less_local_memory_gives_smaller_tiles():
 def plugin_macros(tensors):
     """What the GPU plugin puts before a custom kernel."""
     for name, (element, shape) in tensors.items():
-        lists = {"DIMS": shape, "PITCHES": np.empty(shape, bool).strides, "LOWER_PADDING": [0] * 4}
+        lists = {"DIMS": shape, "LOWER_PADDING": [0] * 4, "UPPER_PADDING": [0] * 4}
         yield f"#define {name}_TYPE {element}\n"
         for key, numbers in lists.items():
             yield f"#define {name}_{key} (size_t[]){{{', '.join(map(str, numbers))}}}\n"
@@ -51,9 +51,10 @@ def plugin_macros(tensors):
         ("half", 1, 128, True),
     ],
 )
-@pytest.mark.sampled(3)
+@pytest.mark.parametrize("sub_groups", [False, True])
+@pytest.mark.sampled(5)
 def test_the_kernel_compiles_for_intel_gpus_without_spills(
-    tmp_path, device, element, queries, size, rich
+    tmp_path, device, element, queries, size, rich, sub_groups
 ):
     query, key = (element, (2, 32, queries, size)), (element, (2, 8, 512, size))
     inputs = [query, key, key, ("int", (1, 1, 9, 4)), ("uchar", (2, 1, 1, 512))]
@@ -63,7 +64,9 @@ def test_the_kernel_compiles_for_intel_gpus_without_spills(
         terms, extras = (*terms, Term(slopes=5, bias=7)), {"sinks": 6, "softcap": 50.0}
     attention = Attention(*map(Operand, range(3)), scale=0.1, terms=terms, **extras)
     tensors = {f"INPUT{n}": x for n, x in enumerate(inputs)} | {"OUTPUT0": query}
-    source = kernel_source(attention, choose(INTEL, size, size, len(inputs) - 4), INTEL)
+    tiles = choose(replace(INTEL, sub_groups=sub_groups), size, size, len(inputs) - 4)
+    assert tiles.sub_groups == sub_groups
+    source = kernel_source(attention, tiles, INTEL, views=True)
     (tmp_path / "kernel.cl").write_text("".join(plugin_macros(tensors)) + source)
     command = (
         f"ocloc compile -file kernel.cl -device {device} --format zebin -options -cl-std=CL1.2"

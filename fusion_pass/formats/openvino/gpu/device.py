@@ -3,20 +3,29 @@
 from __future__ import annotations
 
 import ctypes
+import os
+from dataclasses import replace
 from typing import Any
 
+from fusion_pass.errors import OptionError
 from fusion_pass.formats.openvino.gpu.tiles import Limits
 
 _CONTEXT_DEVICES = 0x1081
 _COMPUTE_UNITS, _WORK_GROUP, _LOCAL_MEMORY, _EXTENSIONS = 0x1002, 0x1004, 0x1023, 0x1030
+_SUB_GROUPS = b"cl_intel_subgroups_short", b"cl_intel_required_subgroup_size"
+VARIANT = "FUSION_PASS_OPENCL"  # the environment variable
+PORTABLE, SUB_GROUPS = "portable", "sub-groups"
 
 MODEST = Limits(local_memory=16 << 10, work_group=64, compute_units=1, registers=128)
 # For a GPU that is not at hand. OpenCL promises 32 KB, and Intel's smallest have 24 units.
-COMMON = Limits(local_memory=32 << 10, work_group=128, compute_units=24, registers=128)
+COMMON = Limits(
+    local_memory=32 << 10, work_group=128, compute_units=24, registers=128, sub_groups=True
+)
 
 
 def limits_of(context: int) -> Limits:
-    """For the device of a cl_context; MODEST, if OpenCL does not answer."""
+    """For the device of a cl_context, with sub-groups if it has them; MODEST, if OpenCL does not
+    answer."""
     if not context:
         return MODEST
     try:
@@ -32,7 +41,18 @@ def limits_of(context: int) -> Limits:
     # OpenCL has no query for registers. Intel's GPUs have 128 for each of eight lanes.
     registers = 255 if b"cl_nv_device_attribute_query" in extensions else 128
     numbers = (int.from_bytes(answer, "little") for answer in (memory, items, units))
-    return Limits(next(numbers), next(numbers), next(numbers), registers)
+    has_sub_groups = all(name in extensions for name in _SUB_GROUPS)
+    return Limits(next(numbers), next(numbers), next(numbers), registers, has_sub_groups)
+
+
+def as_chosen(limits: Limits) -> Limits:
+    """With sub-groups only if the user asks for them."""
+    name = os.environ.get(VARIANT) or PORTABLE
+    if name not in (PORTABLE, SUB_GROUPS):
+        raise OptionError(f"{VARIANT} must be {PORTABLE} or {SUB_GROUPS}")
+    if name == SUB_GROUPS and not limits.sub_groups:
+        raise OptionError(f"{VARIANT} is {SUB_GROUPS}, which needs a GPU with Intel's sub-groups")
+    return replace(limits, sub_groups=name == SUB_GROUPS)
 
 
 def _ask(query: Any, subject: int, name: int) -> bytes:

@@ -2,81 +2,96 @@
 
 from __future__ import annotations
 
-import hashlib
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from itertools import count
-from pathlib import Path
-from xml.etree import ElementTree
+from dataclasses import replace
+from typing import Any
 
-from fusion_pass.errors import OptionError, brief
 from fusion_pass.formats.openvino.builder import Builder
 from fusion_pass.formats.openvino.gpu import tiles as tiling
-from fusion_pass.formats.openvino.gpu.buckets import bucketed, cut
-from fusion_pass.formats.openvino.gpu.source import ACCEPTS, ENTRY, SIZES, kernel_source, work_size
+from fusion_pass.formats.openvino.gpu.buckets import Measured, cut, in_order, measured, padded
+from fusion_pass.formats.openvino.gpu.proofs import Proofs
+from fusion_pass.formats.openvino.gpu.source import ACCEPTS, SIZES, Role, kernel_source, work_size
+from fusion_pass.formats.openvino.gpu.variant import Variant, op_class
+from fusion_pass.formats.openvino.gpu.views import Use, Views
 from fusion_pass.formats.openvino.layouts import merge_heads, split_heads, with_four_axes
-from fusion_pass.formats.openvino.op import expand, logical_sizes, output_sizes, partial_shape
-from fusion_pass.formats.openvino.package import OvModel, OvNode, Port, ov
+from fusion_pass.formats.openvino.op import expand, logical_sizes, output_sizes
+from fusion_pass.formats.openvino.package import OvModel, OvNode, Port
 from fusion_pass.formats.openvino.types import dimensions
 from fusion_pass.op.attention import Attention, Layout, Operand
 from fusion_pass.op.features import require
 
-
-@dataclass(frozen=True)
-class Variant:
-    """The kernel with one set of features and tile sizes."""
-
-    attention: Attention[int]  # its tensors are the numbers of the kernel's inputs
-    source: str
-    work_size: str
-    items: int
-
-    @property
-    def name(self) -> str:
-        return f"FusionPassSDPA_{hashlib.sha256(self.source.encode()).hexdigest()[:16]}"
-
-    @property
-    def inputs(self) -> int:
-        return 1 + len(self.attention.inputs)
+_SHARES_FOR_EACH_UNIT = 32
 
 
 class Kernels:
     """The variants that one model needs on one device."""
 
-    def __init__(self, limits: tiling.Limits) -> None:
-        self._limits = limits
+    def __init__(self, limits: tiling.Limits, proofs: Proofs, *, views: bool) -> None:
+        self._limits, self._proofs, self._views = limits, proofs, views
         self.variants: dict[Variant, type] = {}
+        self.uses: dict[str, Use] = {}  # of views, by the names of the nodes
         self._nodes: list[OvNode] = []
+        self._measured: dict[Any, Measured] = {}
 
     def call(self, build: Builder, attention: Attention[Port]) -> Port:
-        """Computes the attention: pads its inputs, runs the kernel, and cuts the padding off."""
+        """Computes the attention: rounds its inputs' lengths up, runs the kernel, and undoes that."""
         require(attention, ACCEPTS, "the OpenCL kernel")
-        query, key, value = (
-            Operand(split_heads(build, x), Layout(x.layout.order)) for x in attention.matrices
-        )
-        plain = replace(attention, query=query, key=key, value=value)
-        plain = replace(plain, output=Layout(attention.output.order))
-        plain = plain.map(lambda x: with_four_axes(build, x))
-        variant = self._variant(plain)
+        proof, plain = self._proofs.of(attention), _with_four_axes(build, attention)
+        # Layers mostly have the same sizes, and the plugin takes time for every node.
+        key = build, proof.sizes or object()
+        sizes = self._measured[key] = self._measured.get(key) or measured(build, plain)
+        has_views = self._views and proof.has_memory and sizes.is_open.any()
+        views = Views(build, plain, sizes) if has_views else None
+
+        inputs, reshaped = [], []
+        for n, (name, x) in enumerate(in_order(plain).items()):
+            if sizes.is_open[n].any() and views:
+                reshaped.append(n + (n >= SIZES))
+                x = views.of_input(attention.inputs[name] if n < SIZES else x, n)
+            elif sizes.is_open[n].any():
+                x = padded(build, x, n, sizes)
+            inputs.append(x)
+        inputs.insert(SIZES, sizes.table)
+
+        shape = output_sizes(plain.map(dimensions), padded=True)
+        use = Use(tuple(reshaped), bool(views) and shape[2] is None)
+        if proof.may_split:
+            inputs.append(self._launch(build, plain, inputs, Role.FIRST, Use(use.inputs, False)))
+        role = Role.SECOND if proof.may_split else Role.ALONE
+        output = self._launch(build, plain, inputs, role, use)
+        if not views:
+            output = cut(build, output, plain.output.order.index("s"), sizes.queries)
+            return merge_heads(build, output, attention.output)
+        # The views hide even the fixed sizes, which the rest of the model may need.
+        known = [size or 0 for size in attention.output.stored(shape)]
+        known[-1] = known[-1] or -bool(attention.output.merged_heads)
+        output = views.of_output(output) if use.output else output
+        return build("Reshape", output, build.constant(known))
+
+    def _launch(
+        self, build: Builder, op: Attention[Port], inputs: Sequence[Port], role: Role, use: Use
+    ) -> Port:
+        variant = self._variant(op, role, use.inputs)
         if variant not in self.variants:
-            self.variants[variant] = _op_class(variant, self._nodes)
-        padded = bucketed(build, plain)
-        inputs = [*padded.tensors[:SIZES], padded.sizes, *padded.tensors[SIZES:]]
+            self.variants[variant] = op_class(variant, self._nodes)
         # The plugin copies the node's name into the source, so it must be one of ours.
         output = build.named(self.variants[variant](inputs), "SDPA")
-        output = cut(build, output, plain.output.order.index("s"), padded.queries)
-        return merge_heads(build, output, attention.output)
+        if use.inputs:
+            self.uses[output.get_node().get_friendly_name()] = use
+        return output
 
-    def _variant(self, attention: Attention[Port]) -> Variant:
-        sizes = attention.map(dimensions)
+    def _variant(self, op: Attention[Port], role: Role, reshaped: tuple[int, ...]) -> Variant:
+        sizes, limits = op.map(dimensions), self._limits
         depth, width = (logical_sizes(x)[3] for x in (sizes.query, sizes.value))
-        tiles = tiling.choose(self._limits, depth, width, len(attention.extras))
-        numbers = (number for number in count() if number != SIZES)
-        numbered = attention.map(lambda _: next(numbers))
-        source = kernel_source(numbered, tiles, self._limits)
-        return Variant(numbered, source, work_size(numbered, tiles), tiles.items)
+        tiles = tiling.choose(limits, depth, width, len(op.inputs) - SIZES)
+        numbered = op.with_inputs({name: n + (n >= SIZES) for n, name in enumerate(in_order(op))})
+        source = kernel_source(numbered, tiles, limits, role, views=bool(reshaped))
+        work, enough = (
+            work_size(numbered, tiles, role),
+            _SHARES_FOR_EACH_UNIT * limits.compute_units,
+        )
+        return Variant(numbered, source, work, tiles.items, role, enough, reshaped)
 
     def release(self) -> None:
         """OpenVINO never frees an op written in Python, so those of a model that has been
@@ -84,21 +99,14 @@ class Kernels:
         for node in self._nodes:
             node.set_arguments([])
 
-    def write(self, folder: Path, other: str | None = None) -> Path:
-        """The plugin's CONFIG_FILE. It takes only one, so ours repeats the layers of an `other`."""
-        layers = _layers_of(Path(other), folder) if other else []
-        for variant in self.variants:
-            (folder / f"{variant.name}.cl").write_text(variant.source, "utf-8")
-            layers.append(_layer(variant))
-        path = folder / "kernels.xml"
-        path.write_bytes(b"\n".join(map(ElementTree.tostring, layers)))
-        return path
-
 
 @contextmanager
-def kernels_in(model: OvModel, limits: tiling.Limits) -> Iterator[Kernels]:
-    """Replaces the model's ops by calls of the kernel. The model is of no use afterwards."""
-    kernels = Kernels(limits)
+def kernels_in(model: OvModel, limits: tiling.Limits, *, views: bool = False) -> Iterator[Kernels]:
+    """Replaces the model's ops by calls of the kernel. The model is of no use afterwards.
+
+    With `views`, the caller must check that they are intact in the compiled model.
+    """
+    kernels = Kernels(limits, Proofs(model), views=views)
     try:
         expand(model, lambda build, attention: [kernels.call(build, attention)])
         yield kernels
@@ -106,46 +114,10 @@ def kernels_in(model: OvModel, limits: tiling.Limits) -> Iterator[Kernels]:
         kernels.release()
 
 
-def _op_class(variant: Variant, instances: list[OvNode]) -> type:
-    """The plugin finds a kernel by the op's type, which OpenVINO takes from the name of a class."""
-
-    def initialise(self: OvNode, inputs: Sequence[Port]) -> None:
-        ov.Op.__init__(self, self, list(inputs))
-        instances.append(self)
-
-    def infer(self: OvNode) -> None:
-        sizes = variant.attention.map(lambda number: dimensions(self.input(number)))
-        shape = partial_shape(sizes.output.stored(output_sizes(sizes, padded=True)))
-        self.set_output_type(0, self.get_input_element_type(0), shape)
-
-    members = {"__init__": initialise, "validate_and_infer_types": infer}
-    return type(ov.Op)(variant.name, (ov.Op,), members)  # type: ignore[no-any-return]
-
-
-def _layer(variant: Variant) -> ElementTree.Element:
-    add = ElementTree.SubElement
-    layer = ElementTree.Element("CustomLayer", name=variant.name, type="SimpleGPU", version="1")
-    add(add(layer, "Kernel", entry=ENTRY), "Source", filename=f"{variant.name}.cl")
-    buffers = add(layer, "Buffers")
-    ports = [("input", port) for port in range(variant.inputs)] + [("output", 0)]
-    for argument, (kind, port) in enumerate(ports):
-        indices = {"arg-index": str(argument), "port-index": str(port)}
-        # An output then takes input 0's format. Naming one would add a copy.
-        add(buffers, "Tensor", indices, type=kind, format="BFYX" if kind == "input" else "ANY")
-    add(layer, "CompilerOptions", options="-cl-std=CL1.2")
-    add(layer, "WorkSizes", {"global": f"{variant.work_size},1,1", "local": f"{variant.items},1,1"})
-    return layer
-
-
-def _layers_of(path: Path, folder: Path) -> list[ElementTree.Element]:
-    """Such a file has a root element for each layer, and names sources from its own folder."""
-    try:
-        text = path.read_text("utf-8-sig")
-        text = text.partition("?>")[2] if text.lstrip().startswith("<?xml") else text
-        root = ElementTree.fromstring(f"<layers>{text}</layers>")
-    except (OSError, ValueError, ElementTree.ParseError) as error:
-        raise OptionError(f"CONFIG_FILE {path}: cannot read it: {brief(error)}") from error
-    for source in root.iter("Source"):
-        own = path.resolve().parent / source.get("filename", "")
-        source.set("filename", os.path.relpath(own, folder.resolve()))
-    return list(root)
+def _with_four_axes(build: Builder, attention: Attention[Port]) -> Attention[Port]:
+    query, key, value = (
+        Operand(split_heads(build, x), Layout(x.layout.order)) for x in attention.matrices
+    )
+    output = Layout(attention.output.order)
+    plain = replace(attention, query=query, key=key, value=value, output=output)
+    return plain.map(lambda x: with_four_axes(build, x))

@@ -6,50 +6,92 @@ Only numbers go into the macros, never a name from the model.
 from __future__ import annotations
 
 import math
+from enum import Enum, auto
 from importlib.resources import files
 
 import numpy as np
 
 from fusion_pass.formats.openvino.gpu.tiles import Limits, Tiles
-from fusion_pass.op.attention import Action, Attention, Term
-from fusion_pass.op.features import VERSION_1
+from fusion_pass.op.attention import Action, Attention, Layout, Term
+from fusion_pass.op.features import TERMS
 
-ACCEPTS = VERSION_1
+ACCEPTS = TERMS
 ENTRY = "attention"
 SIZES = 3  # the input that holds the true sizes
-_FILES = ("tensors", "softmax", "skipping", "prefill", "decode", "attention")
-_ACTIONS = {Action.ADD: "ADDED", Action.REPLACE: "REPLACED", Action.FLOOR: "FLOORED"}
+SHARE_EXTRA = 2  # columns of a share after its output, as shares.cl has them
+_ACTIONS = {
+    Action.ADD: "ADDED",
+    Action.REPLACE: "REPLACED",
+    Action.FLOOR: "FLOORED",
+    Action.ZERO: "ZEROED",
+}
 _FAR = 2**31 - 1
 
 
-def kernel_source(attention: Attention[int], tiles: Tiles, limits: Limits) -> str:
+class Role(Enum):
+    """Which launch a kernel is, where decoding may split the keys between work-groups."""
+
+    ALONE = auto()
+    FIRST = auto()  # writes the shares
+    SECOND = auto()  # has them as its last input
+
+
+def kernel_source(
+    attention: Attention[int],
+    tiles: Tiles,
+    limits: Limits,
+    role: Role = Role.ALONE,
+    *,
+    views: bool = False,
+) -> str:
     """The attention's tensors are the numbers of the kernel's inputs."""
-    macros = _feature_macros(attention) | _tile_macros(tiles, limits)
+    macros = _launch_macros(attention, role) | _feature_macros(attention)
+    macros |= _tile_macros(tiles, limits) | {"VIEWS": int(views)}
     header = "".join(f"#define {name} {value}\n" for name, value in macros.items())
     folder = files("fusion_pass") / "kernels" / "opencl"
-    return header + "".join((folder / f"{name}.cl").read_text("utf-8") for name in _FILES)
+    steps = "sub_groups" if tiles.sub_groups else "portable"
+    names = f"tensors softmax skipping workspace {steps} prefill shares decode attention"
+    return header + "".join((folder / f"{name}.cl").read_text("utf-8") for name in names.split())
 
 
-def work_size(attention: Attention[int], tiles: Tiles) -> str:
+def input_count(attention: Attention[int], role: Role) -> int:
+    return 1 + len(attention.inputs) + (role is Role.SECOND)
+
+
+def work_size(attention: Attention[int], tiles: Tiles, role: Role) -> str:
     """The number of items, in the GPU plugin's arithmetic on the output's axes."""
+    if role is Role.FIRST:
+        return f"((X+{tiles.columns - 1}-{SHARE_EXTRA})/{tiles.columns})*B*F*Y*{tiles.items}"
     size = dict(zip(attention.output.order, "BFYX", strict=True))
     rows = f"(({size['s']}+{tiles.queries - 1})/{tiles.queries})"
     parts = f"((X+{tiles.columns - 1})/{tiles.columns})"
     return f"{rows}*{parts}*{size['b']}*{size['h']}*{tiles.items}"
 
 
-def _feature_macros(attention: Attention[int]) -> dict[str, object]:
-    inputs = sorted({SIZES, *attention.inputs.values()})
+def _launch_macros(attention: Attention[int], role: Role) -> dict[str, object]:
+    inputs, is_second = range(input_count(attention, role)), role is Role.SECOND
     layouts = dict(zip(("QUERY", "KEY", "VALUE", "OUTPUT"), attention.layouts, strict=True))
+    layouts |= {"OUTPUT": Layout()} if role is Role.FIRST else {}
     return {
         "EACH_INPUT(X)": " ".join(f"X({n})" for n in inputs),
-        "EACH_TERM(X)": " ".join(map(_term, attention.terms)),
-        "HAS_TERMS": int(bool(attention.terms)),
         **{
             f"{name}_{axis.upper()}": layout.order.index(axis)
             for name, layout in layouts.items()
             for axis in "bhs"
         },
+        "WRITES_SHARES": int(role is Role.FIRST),
+        "SHARES": f"task->input{inputs[-1]}" if is_second else "(__global const float *)0",
+        "GIVEN_SHARES": f"DIM(INPUT{inputs[-1]}, 2)" if is_second else 1,
+    }
+
+
+def _feature_macros(attention: Attention[int]) -> dict[str, object]:
+    later = [term for term in attention.terms if term.action is Action.ZERO]
+    earlier = [term for term in attention.terms if term.action is not Action.ZERO]
+    return {
+        "EACH_TERM(X)": " ".join(map(_term, earlier)),
+        "EACH_LATER_MASK(X)": " ".join(map(_term, later)),
+        "HAS_TERMS": int(bool(earlier)),
         "SCALE": _float(attention.scale),
         "SCALES": _element(attention.scales, "1.0f"),
         "SOFTCAP": _float(attention.softcap),
@@ -61,6 +103,7 @@ def _feature_macros(attention: Attention[int]) -> dict[str, object]:
 
 def _tile_macros(tiles: Tiles, limits: Limits) -> dict[str, object]:
     return {
+        "SUB_GROUP_SIZE": "__attribute__((intel_reqd_sub_group_size(16)))" * tiles.sub_groups,
         "ITEMS": tiles.items,
         "DOWN": tiles.down,
         "ACROSS": tiles.across,
@@ -80,12 +123,20 @@ def _tile_macros(tiles: Tiles, limits: Limits) -> dict[str, object]:
 
 
 def _term(term: Term[int]) -> str:
-    keep = [_element(term.mask, "true")]
-    if term.left is not None:
-        keep.append(f"distance >= {_whole(-term.left)}")
-    if term.right is not None:
-        keep.append(f"distance <= {_whole(term.right)}")
+    in_band = [
+        "true" if term.left is None else f"distance >= {_whole(-term.left)}",
+        "true" if term.right is None else f"distance <= {_whole(term.right)}",
+    ]
+    keep = [_element(term.mask, "true"), *([] if term.regions else in_band)]
+    if term.least is not None:
+        keep.append(f"AT({term.least}) <= AT({term.labels})")
+    if term.most is not None:
+        keep.append(f"AT({term.labels}) <= AT({term.most})")
     gain = [] if term.bias is None else [f"AT({term.bias})"]
+    if term.table is not None:
+        region = "!({}) ? 0 : ({}) ? 1 : 2".format(*in_band) if term.regions else "0"
+        index = f"AT({term.row_index}) + {_element(term.key_index, 'j')}"
+        (keep if term.gains is None else gain).append(f"LOOKED_UP({term.table}, {region}, {index})")
     if term.slopes is not None:
         gain.append(f"AT({term.slopes}) * {'fabs' * term.absolute}((float)distance)")
     fields = (

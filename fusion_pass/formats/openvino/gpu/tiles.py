@@ -1,4 +1,4 @@
-"""Chooses the kernel's tile sizes from a device's limits. prefill.cl describes the tiles."""
+"""Chooses the kernel's tile sizes from a device's limits. portable.cl describes the tiles."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ class Limits:
     work_group: int  # items
     compute_units: int
     registers: int  # 32-bit ones that an item can have without spilling
+    sub_groups: bool = False  # whether to use Intel's
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Tiles:
     slice_keys: int  # rows of V there at once
     shared_heads: int  # query heads that decoding serves from one read of K and V
     roomy: bool  # there are registers to unroll loops with
+    sub_groups: bool = False  # then sub_groups.cl describes the tiles, and Q is not sliced
 
     @property
     def items(self) -> int:
@@ -48,6 +50,8 @@ class Tiles:
     @property
     def tile_memory(self) -> int:
         """In float4s, as is `memory`."""
+        if self.sub_groups:
+            return self.queries * (self.across + self.slice_quads)
         first = (self.queries + self.keys) * (self.slice_quads | 1)
         second = self.queries * (self.across | 1) + self.slice_keys * self.across * self.quads
         return max(first, second)
@@ -63,13 +67,21 @@ class Tiles:
 def choose(limits: Limits, depth: int | None, width: int | None, extras: int = 0) -> Tiles:
     """`depth` is the head size of Q and K, and `width` that of V. `extras` counts the op's other
     tensors, whose elements need registers too."""
+    candidates = [*_shrinking(limits, depth or _USUAL_SIZE, width or _USUAL_SIZE, extras)]
+    if limits.sub_groups and depth and width:
+        candidates.insert(0, _for_sub_groups(depth, width))
     fitting = (
         tiles
-        for tiles in _shrinking(limits, depth or _USUAL_SIZE, width or _USUAL_SIZE, extras)
+        for tiles in candidates
         if tiles.items <= limits.work_group
         and tiles.memory * _QUAD <= min(limits.local_memory, _ENOUGH_MEMORY)
     )
     return next(fitting, Tiles(1, 1, 1, 1, 1, 4, 1, roomy=False))
+
+
+def _for_sub_groups(depth: int, width: int) -> Tiles:
+    quads = 1 if width <= 64 else 2
+    return Tiles(4, 16, 4, quads, 4 * -(-depth // 16), 64, 2 // quads, roomy=False, sub_groups=True)
 
 
 def _shrinking(limits: Limits, depth: int, width: int, extras: int) -> Iterator[Tiles]:

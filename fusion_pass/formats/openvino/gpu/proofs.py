@@ -1,0 +1,66 @@
+"""What a model's graph proves about the sizes of its ops, which spares nodes and copies."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from fusion_pass.formats.openvino.gpu.variant import LEAST_SHARE
+from fusion_pass.formats.openvino.op import in_view
+from fusion_pass.formats.openvino.package import OvModel, Port
+from fusion_pass.formats.openvino.view.reader import read_view
+from fusion_pass.graph.names import IR_OP
+from fusion_pass.graph.shapes.facts import Facts, vanishes_with
+from fusion_pass.graph.view import Value
+from fusion_pass.op.attention import Attention
+
+_RESHAPES = ("Reshape", "Squeeze", "Unsqueeze")
+
+
+class Proof(NamedTuple):
+    # Equal for two ops only if their inputs' sizes are, the batch aside, and OpenVINO knows the same.
+    sizes: Hashable | None = None
+    may_split: bool = True  # one query may meet many keys
+    # An empty tensor that the plugin makes has no memory, so it cannot be an argument as a view.
+    has_memory: bool = False
+
+
+class Proofs:
+    def __init__(self, model: OvModel) -> None:
+        ops = (node for node in read_view(model).all_nodes() if node.op == IR_OP)
+        self._found = {_key(x.handle.attention): _proof(x.graph.facts, in_view(x)) for x in ops}
+
+    def of(self, attention: Attention[Port]) -> Proof:
+        return self._found.get(_key(attention), Proof())
+
+
+def _key(attention: Attention[Port]) -> Hashable:
+    return attention.layouts, *attention.inputs.items()
+
+
+def _proof(facts: Facts, op: Attention[Value]) -> Proof:
+    shapes = {name: x.shape for name, x in op.inputs.items() if x.shape is not None}
+    if len(shapes) < len(op.inputs):
+        return Proof()
+    queries, keys = (
+        facts.resolve(shapes[name][layout.order.index("s")])
+        for name, layout in zip(("query", "key"), op.layouts, strict=False)
+    )
+    is_few = isinstance(keys, int) and keys < 2 * LEAST_SHARE
+    may_split = not (queries == keys or is_few or facts.at_least(queries, 2))
+    has_keys = facts.at_least(keys, 1) or facts.at_least(keys, queries)
+    given = (x for x in op.inputs.values() if not all(isinstance(n, int) for n in x.shape or ()))
+    has_memory = has_keys or vanishes_with(queries, keys) or all(map(_is_input, given))
+    batches = [x.order.index("b") for x in op.layouts[:3]]
+    batches += [len(shape) - 4 for shape in list(shapes.values())[3:]]
+    sizes = tuple(
+        (name, x.declared, *(size for axis, size in enumerate(shapes[name]) if axis != batch))
+        for (name, x), batch in zip(op.inputs.items(), batches, strict=True)
+    )
+    return Proof((op.layouts, sizes), may_split, has_memory)
+
+
+def _is_input(value: Value) -> bool:
+    while value.producer and value.producer.op in _RESHAPES:
+        value = value.producer[0]
+    return value.producer is None

@@ -1,0 +1,85 @@
+"""Dynamic lengths in the GPU plugin: views in place of copies, wherever the plugin keeps them."""
+
+import numpy as np
+import pytest
+
+import fusion_pass
+from fusion_pass.formats.openvino.op import FusionPassSDPA
+from fusion_pass.formats.openvino.package import ov
+from fusion_pass.op.attention import Attention, Operand
+from models import exported
+from tests.formats.openvino.support import KERNEL, compiled, layer_counts
+from tests.support import assert_close, normal
+
+pytestmark = pytest.mark.gpu
+ops = ov.opset13
+HEADS = normal(1, 4, 1, 1)
+
+
+def model_with(after=lambda x: [x], before=lambda x: x, batch=-1):
+    x = ops.parameter([batch, 4, -1, 8], np.float32)
+    operands = [Operand(before(ops.multiply(x, np.float32(n))).output(0)) for n in (1, 2, 3)]
+    return ov.Model(after(FusionPassSDPA.of(Attention(*operands, scale=0.1))), [x])
+
+
+def checked(model, tolerance=2e-5, **config):
+    """The compiled model's layers."""
+    run, want = compiled(model, "GPU", **config), compiled(model)
+    for length in (5, 64, 9):
+        feed = [normal(2, 4, length, 8, seed=length)]
+        assert_close(run(feed).to_tuple(), want(feed).to_tuple(), tolerance)
+    return layer_counts(run)
+
+
+@pytest.mark.parametrize("batch", [-1, 2])
+def test_nothing_is_copied_and_fixed_sizes_stay_known(batch):
+    model = model_with(batch=batch)
+    assert (checked(model)[KERNEL], checked(model)["Pad"]) == (1, 0)
+    assert compiled(model, "GPU").output(0).partial_shape == ov.PartialShape([batch, 4, -1, 8])
+
+
+READERS = {
+    "each head's factor": lambda x: [ops.multiply(x, HEADS)],
+    "activation": lambda x: [ops.relu(x)],
+    "concat": lambda x: [ops.concat([x, ops.relu(x)], 1)],
+    "reshape": lambda x: [ops.reshape(x, [-1, 8], False)],
+    "transpose": lambda x: [ops.transpose(x, [0, 2, 1, 3])],
+    "reduce": lambda x: [ops.reduce_mean(x, [2], True)],
+    "shape": lambda x: [ops.shape_of(x), ops.negative(x)],
+}
+
+
+@pytest.mark.parametrize("name", READERS)
+@pytest.mark.sampled(3)
+def test_whatever_reads_the_output_gets_its_true_shape(name):
+    assert checked(model_with(READERS[name]))[KERNEL] == 1
+
+
+def test_an_op_that_the_plugin_moves_past_a_view_brings_copies_back():
+    assert checked(model_with(READERS["activation"]))["Pad"]
+
+
+@pytest.mark.gpu_f16
+def test_operands_that_the_plugin_keeps_in_float32():
+    def normalised(x):
+        return ops.divide(x, ops.reduce_sum(ops.exp(x), [3], True))
+
+    assert checked(model_with(before=normalised), 2e-2, INFERENCE_PRECISION_HINT="f16")[KERNEL]
+
+
+def test_no_keys_give_zeros_when_the_plugin_makes_them():
+    query, keys = (ops.parameter([-1, 4, -1, 8], np.float32) for _ in range(2))
+    made = Operand(ops.relu(keys).output(0))
+    model = ov.Model(
+        [FusionPassSDPA.of(Attention(Operand(query.output(0)), made, made))], [query, keys]
+    )
+    got = compiled(model, "GPU")([normal(2, 4, 3, 8), normal(2, 4, 0, 8)])[0]
+    np.testing.assert_array_equal(got, np.zeros((2, 4, 3, 8)))
+
+
+def test_layers_with_the_same_sizes_work_them_out_once():
+    model = fusion_pass.fuse(exported.load("albert.torchscript.sdpa.tf4"), "openvino-gpu").model
+    run = compiled(model, "GPU")
+    nodes = [x for x in run.get_runtime_model().get_ops() if x.get_rt_info()["layerType"].value == KERNEL]
+    assert len(nodes) == 2
+    assert len({x.input_value(3).get_node().input_value(0) for x in nodes}) == 1
