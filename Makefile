@@ -22,7 +22,7 @@ test-all: .venv/cpu.stamp .venv/dev.stamp .venv/hosts.stamp
 	[ ! -f $(OPENCL)/pocl.env ] || . $(OPENCL)/pocl.env; $(PYTEST) --sweep
 
 test-f16: .venv/cpu.stamp .venv/dev.stamp $(OPENCL)/intel.env
-	. $(OPENCL)/intel.env; $(PYTEST) tests/formats/openvino -m gpu_f16
+	. $(OPENCL)/intel.env; $(PYTEST) tests/formats/openvino tests/cli -m gpu_f16
 
 # The oldest ONNX Runtime that pyproject.toml admits shadows the installed one. TESTS may narrow it.
 test-oldest: .venv/cpu.stamp .venv/dev.stamp build/oldest

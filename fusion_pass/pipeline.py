@@ -11,6 +11,7 @@ from fusion_pass.errors import MismatchError, MissingRuntimeError, ModelError, O
 from fusion_pass.formats.choice import TARGETS, open_draft
 from fusion_pass.formats.draft import Draft, Evidence, PackingFailure, SiteFailure
 from fusion_pass.formats.sources import ModelSource, name_of
+from fusion_pass.graph.names import INLINED
 from fusion_pass.graph.view import Graph
 from fusion_pass.match.describe import dense_notes, describe
 from fusion_pass.match.site import Miss, Site
@@ -87,6 +88,11 @@ def analyse(
         )
         if options.unspecified_padding and not any(isinstance(site, Site) for site in found):
             report.notes.append("to gain from unspecified padding, fuse the original")
+    if count := sum(INLINED in x.name for site in found for x in site.anchor.outputs):
+        report.notes.append(
+            f"{count} sites are the body of our op, which a tool without our library has inlined; "
+            "the kernel runs only once they are fused again"
+        )
     return Analysis(draft, [site for site in found if isinstance(site, Site)], report)
 
 

@@ -14,7 +14,7 @@ from fusion_pass.verify.compare import difference
 from fusion_pass.verify.samples import Trial
 from models import exported
 from models.net import MIN, Net
-from tests.support import accepted_feed, assert_close, normal, op_counts, run
+from tests.support import accepted_feed, assert_close, command, normal, op_counts, run
 
 SOURCE = "llama.dynamo.sdpa.tf5"
 
@@ -106,6 +106,7 @@ def resave(source, output):
         ("resave optimise fuse quantise", 2),
         ("fuse optimise quantise", 2),
         ("fuse resave optimise", 0),
+        ("fuse resave optimise fuse", 2),
         ("optimise quantise fuse", 2),
     ],
 )
@@ -117,9 +118,34 @@ def test_the_optimiser_and_the_quantiser_may_run_before_or_after(tmp_path, order
     steps["fuse"] = lambda source, output: fusion_pass.fuse(source).save(output)
     for step in order.split():
         steps[step](path, path := tmp_path / f"{step}.onnx")
-    if "optimise fuse" in order:
+    if "optimise fuse" in order and not order.startswith("fuse"):
         assert op_counts(onnx.load(tmp_path / "optimise.onnx"))["Attention"] == 2
     assert op_counts(onnx.load(path))["SDPA"] == ops
     for library in (True, False):
         got = run(path, feed, library=library, optimize=True)
         assert difference(got, want) < (0.1 if "quantise" in order else 1e-5)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "bert.dynamo.sdpa.tf5",
+        "gpt_oss.dynamo.eager.tf5",
+        "gptj.torchscript.eager.past.tf4",
+        "llama.dynamo23.sdpa.past.tf5",
+        "llama.torchscript.sdpa.past.tf4",
+        "swinv2.torchscript.eager.tf4",
+    ],
+)
+def test_an_inlined_body_is_reported_and_fused_again(tmp_path, name):
+    source, inlined = exported.load(name), tmp_path / "inlined.onnx"
+    first = fusion_pass.fuse(source, verify=False)
+    first.save(tmp_path / "fused.onnx")
+    resave(tmp_path / "fused.onnx", inlined)
+    assert not op_counts(onnx.load(inlined))["SDPA"]
+    assert "2 sites are the body of our op" in " ".join(command("inspect", inlined).stdout.split())
+    again = fusion_pass.fuse(inlined)
+    assert op_counts(again.model)["SDPA"] == 2
+    assert [x.dense for x in again.report.sites] == [x.dense for x in first.report.sites]
+    feed = accepted_feed(source, Trial(2, 11, "right"))
+    assert_close(run(again.model, feed), run(source, feed), 1e-4)

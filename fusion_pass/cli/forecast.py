@@ -115,6 +115,9 @@ class _Forecast:
             yield f"  Padding takes about {padding:.0%} of it, which is its share of the tokens."
         usual, row = self._timed(job, self._plain)
         yield f"  {row}  fused"
+        if self._plain.target and "GPU" in (self._plain.device or ""):
+            yield from self._gpu_kernels(job, usual)
+            return
         for flags, options in self._options(job, has_padding=padding > 0):
             try:
                 gain, row = self._timed(job, replace(options, verify=False))
@@ -124,13 +127,35 @@ class _Forecast:
             if gain >= usual * _WORTH_A_MENTION:
                 yield f"  {row}  with {flags}"
 
+    def _gpu_kernels(self, job: _Job, stock_gain: float) -> Iterator[str]:
+        """Which is fastest depends on the GPU, so each has a row."""
+        from fusion_pass.formats.openvino.devices import device_limits
+        from fusion_pass.formats.openvino.gpu.device import PORTABLE, SUB_GROUPS, VARIANT, choosing
+
+        gains = {"--target openvino, the stock op": stock_gain * _WORTH_A_MENTION}
+        options = replace(self._plain, target="openvino-gpu", verify=False)
+        for variant in (PORTABLE, SUB_GROUPS):
+            how = "--target openvino-gpu"
+            if variant == SUB_GROUPS:
+                if not device_limits(self._plain.device or "GPU").sub_groups:
+                    yield "  This GPU lacks Intel's sub-groups, so we have no other variant."
+                    break
+                how += f", and {VARIANT}={variant} set where it is compiled"
+            try:
+                with choosing(variant):
+                    gains[how], row = self._timed(job, options)
+                yield f"  {row}  with {how}"
+            except FusionPassError as error:
+                yield f"  {how} does not apply: {error}"
+        yield f"  Choose {max(gains, key=gains.__getitem__)}."
+
     def _options(self, job: _Job, *, has_padding: bool) -> Iterator[tuple[str, Options]]:
         own, flags = self._plain, ""
         if own.target:
-            own = replace(own, target=f"openvino-{'gpu' if 'GPU' in (own.device or '') else 'cpu'}")
+            own = replace(own, target="openvino-cpu")
             flags = f"--target {own.target} "
             yield flags.strip(), own
-        if has_padding and own.target != "openvino-gpu":
+        if has_padding:
             yield f"{flags}--unspecified-padding", replace(own, unspecified_padding=True)
         if job.with_room and self._in_ort_on_cpu and not self._source_shares:
             yield "--cache in-place", replace(own, cache="in-place")

@@ -27,7 +27,7 @@ from fusion_pass.graph.shapes.facts import Facts
 from fusion_pass.graph.shapes.sizes import Size, product
 from fusion_pass.graph.view import BOOL, FLOAT32
 from fusion_pass.op.attention import Action, Attention, Term
-from fusion_pass.op.features import TERMS, require
+from fusion_pass.op.features import TERMS, require, term_features
 from fusion_pass.op.layouts import logical, stored, with_four_axes
 
 ACCEPTS = TERMS
@@ -38,8 +38,13 @@ def number(value: float) -> Recipe:
     return recipe.constant(value, FLOAT32)
 
 
-def decomposed(facts: Facts, attention: Attention[Recipe], *, guards: bool = True) -> Recipe:
-    """The output of an op with no step, in its layout. Without `guards` a row of -inf gives NaN."""
+def decomposed(
+    facts: Facts, attention: Attention[Recipe], *, guards: bool = True, scale: Recipe | None = None
+) -> Recipe:
+    """The output of an op with no step, in its layout. Without `guards` a row of -inf gives NaN.
+
+    `scale` takes the place of the op's own.
+    """
     require(attention, ACCEPTS, "the op's definition")
     algebra = Algebra(facts)
     query, key, value = (algebra.cast(logical(facts, x), FLOAT32) for x in attention.matrices)
@@ -47,15 +52,19 @@ def decomposed(facts: Facts, attention: Attention[Recipe], *, guards: bool = Tru
     rows = facts.stretched(x.shape[QUERY] for x in (query, *attention.extras) if x.shape)
     keys = key.shape[2]
 
-    query = algebra("Mul", query, number(attention.scale))
-    scores = _grouped_product(facts, query, recipe.transpose(key, [0, 1, 3, 2]))
+    terms, dead = attention.terms, FALSE
+    if guards and not attention.nan_guard and lower_bound(terms) < LOWEST:
+        terms, dead = _guarded(algebra, attention, rows, keys)
+
+    key = recipe.transpose(key, [0, 1, 3, 2])
+    scores = _grouped_product(algebra, query, key, scale or number(attention.scale))
     if attention.scales is not None:
         scores = algebra("Mul", scores, algebra.cast(attention.scales, FLOAT32))
     if attention.softcap:
         cap = number(attention.softcap)
         scores = algebra.plain("Tanh", algebra("Div", scores, cap), dtype=FLOAT32)
         scores = algebra("Mul", scores, cap)
-    scores = with_terms(algebra, scores, attention.terms, rows, keys)
+    scores = with_terms(algebra, scores, terms, rows, keys)
     scores = with_sinks(algebra, scores, attention.sinks, keys)
     weights = recipe.make("Softmax", [scores], FLOAT32, scores.shape, axis=KEY)
     if attention.nan_guard:
@@ -67,15 +76,32 @@ def decomposed(facts: Facts, attention: Attention[Recipe], *, guards: bool = Tru
         # With a Where, OpenVINO's CPU plugin fails to compile it.
         weights = algebra("Mul", weights, algebra.cast(kept, FLOAT32))
 
-    output = _grouped_product(facts, weights, value)
-    if guards and not attention.nan_guard and lower_bound(attention.terms) < LOWEST:
-        mask = with_terms(algebra, number(0), attention.terms, rows, keys)
-        dead = dead_rows(algebra, mask)
-        if attention.sinks is not None:  # not as a column: the CPU plugin drops a Where's Expand
-            sinks = algebra.cast(attention.sinks, FLOAT32)
-            dead = algebra("And", dead, algebra("Less", sinks, number(LOWEST)))
-        output = algebra("Where", dead, number(0), output)
-    return stored(output, attention.output)
+    output = _grouped_product(algebra, weights, value, number(1))
+    if terms is attention.terms:
+        return stored(algebra("Where", dead, number(0), output), attention.output)
+    factor, layout = algebra.cast(algebra("Not", dead), FLOAT32), attention.output
+    if varies(factor, HEAD) or not factor.shape:
+        return stored(algebra("Mul", output, factor), layout)
+    # After the heads are merged, so that a later fusion of these ops takes that in too.
+    factor = stored(factor, replace(layout, merged_heads=min(layout.merged_heads, 1)))
+    return algebra("Mul", stored(output, layout), factor)
+
+
+def _guarded(
+    algebra: Algebra, op: Attention[Recipe], queries: Size, keys: Size
+) -> tuple[tuple[Term[Recipe], ...], Recipe]:
+    """The terms to apply, and the rows that are all -inf, whose output is to be 0.
+
+    New terms leave those rows finite, so that a Mul can clear them. A Where takes far longer.
+    """
+    mask = with_terms(algebra, number(0), op.terms, queries, keys)
+    dead = dead_rows(algebra, mask)
+    if op.sinks is not None:  # not as a column: the CPU plugin drops a Where's Expand
+        sinks = algebra.cast(op.sinks, FLOAT32)
+        return op.terms, algebra("And", dead, algebra("Less", sinks, number(LOWEST)))
+    if len(op.terms) > 1 or term_features(op.terms[0]) - {"add", "bias", "mask", "fill"}:
+        return op.terms, dead
+    return (Term(bias=algebra("Where", dead, number(0), mask)),), dead
 
 
 def with_terms(
@@ -205,15 +231,17 @@ def _keep_and_gain(
     return keep, gain
 
 
-def _grouped_product(facts: Facts, x: Recipe, y: Recipe) -> Recipe:
-    """x @ y, where several heads of x may share one of y. Those become more rows of one head."""
+def _grouped_product(algebra: Algebra, x: Recipe, y: Recipe, factor: Recipe) -> Recipe:
+    """factor * x @ y, where several heads of x may share one of y. Those become more rows of one
+    head. The factor comes just before the product, where a runtime can join the two."""
+    facts = algebra.facts
     (batch, heads, rows, inner), (_, shared, _, columns) = x.shape, y.shape
     # If Q's one head was expanded, OpenVINO's CPU plugin reports the size from before that.
     heads = heads if isinstance(heads, int) else facts.maximum(heads, shared)
     shape = (facts.stretched([batch, y.shape[BATCH]]), heads, rows, columns)
     if shared in (1, heads):
-        return recipe.make("MatMul", [x, y], FLOAT32, shape)
+        return recipe.make("MatMul", [algebra("Mul", x, factor), y], FLOAT32, shape)
     rows = rows * facts.quotient(heads, shared, exact=True)
-    folded = recipe.reshape(x, (batch, shared, rows, inner))
+    folded = algebra("Mul", recipe.reshape(x, (batch, shared, rows, inner)), factor)
     product = recipe.make("MatMul", [folded, y], FLOAT32, (shape[BATCH], shared, rows, columns))
     return recipe.reshape(product, shape)

@@ -124,24 +124,30 @@ def _rotated(algebra: Algebra, op: Attention[Recipe], x: Recipe) -> Recipe:
         own = (facts.minimum(t.shape[_ROW], t.shape[_ROW] * x.shape[_ROW]) for t in tables)
         tables = [recipe.narrow(t, _ROW, 0, rows) for t, rows in zip(tables, own, strict=True)]
     outer = (facts.stretched(t.shape[axis] for t in (x, *tables)) for axis in range(3))
-    x = recipe.expand(x, (*outer, x.shape[_COLUMN]))
-    wide = algebra.cast(x, FLOAT32)
-    pairs, axis = ((count // 2, 2), 4) if op.interleaved else ((2, count // 2), 3)
+    shape, wide = (*outer, count), algebra.cast(x, FLOAT32)
     part = recipe.narrow(wide, _COLUMN, 0, count)
-    low, high = (
-        recipe.narrow(recipe.reshape(part, x.shape[:3] + pairs), axis, i, 1) for i in (0, 1)
-    )
-    partner = recipe.concat([recipe.make("Neg", [high], FLOAT32, high.shape), low], axis)
+
+    def in_pairs(y: Recipe) -> Recipe:
+        """With an axis whose two halves are the members of the pairs."""
+        pairs = count // 2, 2 if y.shape[_COLUMN] == count else 1
+        return recipe.reshape(y, y.shape[:_COLUMN] + pairs) if op.interleaved else y
+
+    def joined(first: Recipe, second: Recipe) -> Recipe:
+        both = recipe.concat([first, second], len(first.shape) - 1)
+        return recipe.reshape(both, (*both.shape[:_COLUMN], count))
 
     def times(y: Recipe, table: Recipe) -> Recipe:
         if table.shape[_COLUMN] != count:
-            table = recipe.reshape(table, (*table.shape[:axis], 1, *table.shape[axis:]))
-            table = recipe.reshape(recipe.concat([table, table], axis), (*table.shape[:3], count))
-        return recipe.make("Mul", [recipe.reshape(y, part.shape), table], FLOAT32, part.shape)
+            table = joined(in_pairs(table), in_pairs(table))
+        return algebra.plain("Mul", y, table, dtype=FLOAT32)
 
-    result = recipe.make("Add", [*map(times, (part, partner), tables)], FLOAT32, part.shape)
+    axis, half = (4, 1) if op.interleaved else (_COLUMN, count // 2)
+    low, high = (recipe.narrow(in_pairs(part), axis, start, half) for start in (0, half))
+    partner = joined(recipe.make("Neg", [high], FLOAT32, high.shape), low)
+    result = recipe.make("Add", [*map(times, (part, partner), tables)], FLOAT32, shape)
     if x.shape[_COLUMN] != count:
         rest = recipe.narrow(wide, _COLUMN, count, x.shape[_COLUMN] - count)
+        rest = recipe.expand(rest, (*shape[:_COLUMN], rest.shape[_COLUMN]))
         result = recipe.concat([result, rest], _COLUMN)
     return recipe.cast(result, x.dtype)
 

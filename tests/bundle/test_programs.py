@@ -81,7 +81,9 @@ def test_openvino_in_the_gpu_plugin(tmp_path):
     ov.save_model(ov_nets.converted(NAME), model, compress_to_fp16=False)
     ov.save_model(ov_nets.converted(NAME), tmp_path / "other.xml")
     folder = moved_bundle(model, tmp_path)
-    assert (folder / "model.xml").read_text().count('type="FusionPassSDPA_') == 2
+    assert (folder / "model.xml").read_text().count(
+        'type="FusionPassSDPA_'
+    ) == 4  # two for each site
     package = Path(ov.__file__).with_name("cmake")
     program = build(folder, tmp_path / "build", f"-DOpenVINO_DIR={package}")
     assert_runs(program, folder, "GPU", tmp_path)

@@ -1,5 +1,6 @@
 """`bench` with one model. The clock is replaced wherever a line depends on it."""
 
+import os
 import re
 
 import numpy as np
@@ -9,6 +10,9 @@ import pytest
 import fusion_pass
 from fusion_pass.cli import forecast
 from fusion_pass.formats.onnx.profile import attention_share
+from fusion_pass.formats.openvino import compile as ov_compile
+from fusion_pass.formats.openvino import devices
+from fusion_pass.formats.openvino.gpu.device import COMMON, MODEST
 from fusion_pass.formats.openvino.package import ov
 from models import exported, ov_nets
 from models.generating import genai_decoder
@@ -85,6 +89,27 @@ def test_for_ir_our_own_target_is_an_option(monkeypatch):
     text = bench(monkeypatch, "model.xml")
     assert "with --target openvino-cpu\n" in text
     assert "with --target openvino-cpu --unspecified-padding" in text
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_it_chooses_between_the_stock_op_and_our_kernel(monkeypatch):
+    monkeypatch.setattr(devices, "device_limits", lambda _: MODEST)
+    ov.save_model(ov_nets.projected(), "model.xml", compress_to_fp16=False)
+    text = bench(monkeypatch, "model.xml", "--device", "GPU", options_take=1.95)
+    assert "with --target openvino-gpu\n" in text and "lacks Intel's sub-groups" in text
+    assert "Choose --target openvino, the stock op." in text
+
+
+@pytest.mark.gpu_f16
+def test_on_intels_gpu_it_times_both_variants(monkeypatch):
+    if "OPENCL_LAYERS" not in os.environ and not devices.device_limits("GPU").sub_groups:
+        pytest.skip("the GPU is not Intel's")
+    for module in (devices, ov_compile):  # the stand-in for a GPU hides its sub-groups
+        monkeypatch.setattr(module, "device_limits", lambda _: COMMON)
+    ov.save_model(ov_nets.projected(), "model.xml", compress_to_fp16=False)
+    text = bench(monkeypatch, "model.xml", "--device", "GPU")
+    assert float(re.search(r"differs (\S+) +with .*FUSION_PASS_OPENCL=sub-groups", text)[1]) < 1e-2
+    assert "Choose --target openvino-gpu." in text and not os.environ["FUSION_PASS_OPENCL"]
 
 
 def test_given_inputs_are_used_with_the_real_clock():

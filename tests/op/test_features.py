@@ -71,7 +71,7 @@ def on_ports(attention):
 BACK_ENDS = {
     "the reference": reference.attend,
     "the op's definition": lambda x: unfused(Builder(), on_ports(x)),
-    "the OpenCL kernel": lambda x: Kernels(COMMON).call(Builder(), on_ports(x)),
+    "the OpenCL kernel": lambda x: Kernels(COMMON, None, views=False).call(Builder(), on_ports(x)),
     "the CUDA kernel": lambda x: variants(x, 90),
 }
 PLAIN = Attention(*(Operand(normal(1, 2, 3, 8, seed=seed)) for seed in range(3)))

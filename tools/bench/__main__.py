@@ -141,6 +141,20 @@ def orders(arguments: argparse.Namespace) -> None:
     variants.orders(arguments.threads, arguments.rounds)
 
 
+def no_library(arguments: argparse.Namespace) -> None:
+    """MiniLM and SmolLM2, fused but in a session that lacks our library"""
+    from tools.bench import no_library
+
+    no_library.report(arguments.rounds, arguments.threads)
+
+
+def intel_gpu(arguments: argparse.Namespace) -> None:
+    """the registers and instructions of the OpenCL kernel's variants, compiled for Intel's GPUs"""
+    from tools.bench import intel_gpu
+
+    intel_gpu.report()
+
+
 def endurance(arguments: argparse.Namespace) -> None:
     """the outputs and the memory of one session over 10,000 runs from 8 threads"""
     from tools.bench import endurance
@@ -198,7 +212,8 @@ def cuda_scores(arguments: argparse.Namespace) -> None:
 def main() -> None:
     on_cpu = kernels, precision, models, packing, masks, steps, generation, scaling, targets, orders
     elsewhere = hosts, endurance, gpu, openvino, cuda, cuda_models, cuda_steps, cuda_scores
-    parts = {part.__name__.replace("_", "-"): part for part in (*on_cpu, *elsewhere)}
+    every = *on_cpu, no_library, *elsewhere, intel_gpu
+    parts = {part.__name__.replace("_", "-"): part for part in every}
     parser = argparse.ArgumentParser("python -m tools.bench", description=__doc__)
     parser.add_argument(
         "part", choices=parts, help="; ".join(f"{n}: {p.__doc__}" for n, p in parts.items())

@@ -37,6 +37,7 @@ from fusion_pass.op.features import refusal
 from fusion_pass.passes.distribute import distributed
 from fusion_pass.passes.in_place import InPlace
 from fusion_pass.passes.quantised import unrounded
+from fusion_pass.passes.unhide import unhidden
 
 # Each is given the model, and whether the outputs at padded positions are unspecified.
 ONNX_TARGETS: dict[str, Callable[[ir.Model, bool], OnnxTarget]] = {
@@ -59,7 +60,8 @@ class OnnxDraft:
         self._proto = load(source)
         self._model = to_ir(self._proto, name_of(source))
         self.view = read_view(self._model)
-        self._is_distributed, self._is_unrounded = self._swap(distributed(self.view)), False
+        swaps = [self._swap(find(self.view)) for find in (unhidden, distributed)]
+        self._is_prepared, self._is_unrounded = any(swaps), False
         self.target = target
         self._target = ONNX_TARGETS[target](self._model, unspecified_padding)
         self.masks = self._target.masks
@@ -126,7 +128,7 @@ class OnnxDraft:
         for site in sites:
             blanks |= write_blanks(editor, site, self._target.unspecified(site))
         loaded = self._proto
-        is_as_loaded = self._is_distributed and not (blanks or self._is_unrounded)
+        is_as_loaded = self._is_prepared and not (blanks or self._is_unrounded)
         before = (
             self._proto if is_as_loaded else blanked(to_proto(self._model, self._proto), blanks)
         )

@@ -100,6 +100,9 @@ class Writer(Generic[T]):
         # This needs no sizes, and before opset 14 a Reshape takes a 0 for "as in the input".
         if dropped := _added_axes(after, before):
             return self.build.with_axes("Squeeze", x, dropped)
+        kept = [0 if n in before[axis : axis + 1] else n for axis, n in enumerate(after)]
+        if self._may_be_empty and 0 not in after and all(isinstance(n, int) for n in kept):
+            return self.build("Reshape", x, self.build.constant(kept))
         if self._may_be_empty:  # without the Abs, ONNX Runtime would put a -1 back
             keep_zeros = {"allowzero": 1} if self.build.opset >= 14 else {}
             return self.build("Reshape", x, self.build("Abs", self.sizes(after)), **keep_zeros)

@@ -157,7 +157,7 @@ class Facts:
             for sign in (1, -1):
                 rest = size_of(symbol) - sign * gap
                 if all(_may_define(symbol, other) for other in symbols_in(rest)):
-                    solutions.append((_plainly_natural(rest), symbol.age, symbol, rest))
+                    solutions.append((_plainly_natural(rest), _turn(symbol), symbol, rest))
         if solutions:
             *_, symbol, rest = max(solutions, key=lambda solution: solution[:2])
             self._equal[symbol] = rest
@@ -231,7 +231,13 @@ class Facts:
 
 def _may_define(symbol: Symbol, other: Symbol) -> bool:
     """Whether `other` is sure to be computable wherever `symbol` is. A labelled one is an input."""
-    return other.age < symbol.age or (other is not symbol and other.label is not None)
+    return _turn(other) < _turn(symbol) or (other is not symbol and other.label is not None)
+
+
+def _turn(symbol: Symbol) -> tuple[int, int]:
+    """A function of sizes can be computed as soon as they can, however late it was first met."""
+    inner = (x for size in symbol.arguments for x in symbols_in(size)) if symbol.depth else ()
+    return max((_turn(x)[0] for x in inner), default=symbol.age), symbol.age
 
 
 def _stretch_in(dividend: Size, divisor: Size) -> tuple[Size, Size] | None:

@@ -275,7 +275,8 @@ def expand(node: Node) -> Inferred:
 @infers("Tile")
 def tile(node: Node) -> Inferred:
     repeats = _natural(node, node.graph.elements(node[1]))
-    return Inferred(node[0].dtype, [a * b for a, b in zip(shape_of(node), repeats, strict=True)])
+    shape = [a * b for a, b in zip(shape_of(node), repeats, strict=True)]
+    return Inferred(node[0].dtype, shape, lambda: np.tile(_content(node), [*map(static, repeats)]))
 
 
 @infers("Concat")
@@ -324,6 +325,8 @@ def slice_(node: Node) -> Inferred:
     taken = cuts(node)
 
     def content() -> Array:
+        if 0 in shape:
+            return np.zeros(0)
         result = _content(node)
         for axis, cut in taken.items():
             if cut.start is None or cut.length is None:

@@ -13,6 +13,19 @@ INLINE int heads_together(int shares) {
   return heads;
 }
 
+// Decoding uses no sub-groups, and with 16 lanes it would spill. The preprocessor cannot read the
+// size of axis 0.
+#if OUTPUT_S == 0
+#define MAY_PREFILL 1
+#else
+#define MAY_PREFILL (DIM(OUTPUT0, OUTPUT_S) > 1)
+#endif
+#if SUB_GROUPS && !WRITES_SHARES && MAY_PREFILL
+#define SUB_GROUP_SIZE __attribute__((intel_reqd_sub_group_size(16)))
+#else
+#define SUB_GROUP_SIZE
+#endif
+
 __kernel __attribute__((reqd_work_group_size(ITEMS, 1, 1))) SUB_GROUP_SIZE void attention(
     EACH_INPUT(AS_PARAMETER) __global OUTPUT0_TYPE *restrict output) {
   __local float4 memory[LOCAL_MEMORY];
@@ -23,9 +36,8 @@ __kernel __attribute__((reqd_work_group_size(ITEMS, 1, 1))) SUB_GROUP_SIZE void 
   task.keys = input3[4 * 3 + 3];
 
   const int rows = DIM(OUTPUT0, OUTPUT_S), shares = WRITES_SHARES ? rows : 1;
-  if (WRITES_SHARES && shares == 1) return;
-  const bool lone = WRITES_SHARES || rows == 1, joins = GIVEN_SHARES > 1;
-  const int heads = lone && !joins ? heads_together(shares) : 1;
+  const bool lone = WRITES_SHARES | (rows == 1), joins = GIVEN_SHARES > 0;
+  const int heads = lone & !joins ? heads_together(shares) : 1;
   const int columns = 4 * ACROSS * QUADS, parts = (WIDTH + columns - 1) / columns;
   const int tiles = max((task.queries + TILE_QUERIES - 1) / TILE_QUERIES, 1);
   int rest = get_group_id(0);

@@ -2,7 +2,7 @@
 // and the second joins what they found.
 //
 // The shares are float32 [batch, heads, shares, WIDTH + 2]: an output that is still to be divided,
-// the largest score, and the sum of the weights. A single share means that the keys are not split.
+// the largest score, and the sum of the weights. There are none if the keys are not split.
 
 INLINE ulong share_at(const Task *task, int head, int share, int shares) {
   return (((ulong)task->batch * HEADS + head) * shares + share) * (WIDTH + 2);

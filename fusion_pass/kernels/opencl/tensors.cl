@@ -1,5 +1,4 @@
 // Reads and writes the tensors, through the macros that the GPU plugin defines for each of them.
-// Their values are known when the kernel is built, but only to the compiler, not the preprocessor.
 //
 // Every tensor has four axes. The macros give those of queries and keys a bucket's size, and input 3
 // holds the true sizes: four for each input, in the order batch, heads, rows, columns. With VIEWS,
@@ -10,13 +9,21 @@
 #define JOIN_(a, b) a##b
 #define JOIN(a, b) JOIN_(a, b)
 
-#define DIM(T, axis) ((int)(T##_DIMS)[axis])
+// The plugin's lists are text such as `{ 2,4,128,32, }`. Intel's compiler would load each element
+// of an array at run time, and divide by it, so the preprocessor takes the text apart.
+#define PART_0(a, b, c, d, end) ((int)a end)
+#define PART_1(a, b, c, d, end) (b)
+#define PART_2(a, b, c, d, end) (c)
+#define PART_3(a, b, c, d, end) (d)
+#define CALL(macro, list) macro(list)
+
+#define DIM(T, axis) CALL(JOIN(PART_, axis), T##_DIMS_INIT)
 #define ROWS_OF(n) task->input3[4 * n + 2]
 #define COLUMNS_OF(n) task->input3[4 * n + 3]
 #define TRUE_SIZE(T, axis, size) (VIEWS && DIM(T, axis) > 1 ? (size) : DIM(T, axis))
 // An input may be a part of a larger tensor, as after a Split.
-#define BEFORE(T, axis) ((int)(T##_LOWER_PADDING)[axis])
-#define AROUND(T, axis) (BEFORE(T, axis) + (int)(T##_UPPER_PADDING)[axis])
+#define BEFORE(T, axis) CALL(JOIN(PART_, axis), T##_LOWER_PADDING_INIT)
+#define AROUND(T, axis) (BEFORE(T, axis) + CALL(JOIN(PART_, axis), T##_UPPER_PADDING_INIT))
 #define MOST(T, axis) ((long)(DIM(T, axis) + AROUND(T, axis)))
 // B and S are the axes of the batch and the rows. The heads have the third.
 #define EXTENT(T, axis, S, rows) \

@@ -23,7 +23,7 @@ PASSING = RESHAPES | {"Cast", "CastLike", "Dropout", "Transpose"}
 
 # For each op that scores may pass through, the inputs at which they may enter.
 _SCORE_INPUTS: dict[str, Sequence[int]] = dict.fromkeys(
-    PASSING | {"Clip", "Div", "Neg", "Tanh"}, (0,)
+    PASSING | {"Clip", "Div", "Expand", "Neg", "Tanh"}, (0,)
 )
 _SCORE_INPUTS_ANY = dict.fromkeys(("Add", "Concat", "Max", "Mul", "Sub", "Sum", "Where"), range(8))
 

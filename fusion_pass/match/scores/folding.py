@@ -307,6 +307,14 @@ def floored(scores: Scores, step: Step) -> Scores:
     return scores.then(Action.FLOOR, TRUE, low)
 
 
+@folds("Expand")
+def expanded(scores: Scores, step: Step) -> Scores:
+    graph = scores.reader.graph
+    if graph.shape(step.node.output) != graph.shape(step.source):
+        raise Refusal(f"{step.node} may repeat the scores")
+    return scores
+
+
 @folds("Concat")
 def with_sinks(scores: Scores, step: Step) -> Scores:
     node, graph = step.node, scores.reader.graph

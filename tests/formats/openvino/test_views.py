@@ -80,6 +80,8 @@ def test_no_keys_give_zeros_when_the_plugin_makes_them():
 def test_layers_with_the_same_sizes_work_them_out_once():
     model = fusion_pass.fuse(exported.load("albert.torchscript.sdpa.tf4"), "openvino-gpu").model
     run = compiled(model, "GPU")
-    nodes = [x for x in run.get_runtime_model().get_ops() if x.get_rt_info()["layerType"].value == KERNEL]
+    nodes = [
+        x for x in run.get_runtime_model().get_ops() if x.get_rt_info()["layerType"].value == KERNEL
+    ]
     assert len(nodes) == 2
     assert len({x.input_value(3).get_node().input_value(0) for x in nodes}) == 1

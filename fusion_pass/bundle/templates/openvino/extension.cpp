@@ -18,12 +18,12 @@ struct Variant {
 
 // `output` is batch, heads, queries and features.
 ov::PartialShape shares_shape(const ov::PartialShape& output, ov::Dimension keys, int64_t enough) {
-  if (output.is_dynamic() || keys.is_dynamic()) return ov::PartialShape::dynamic(4);
+  if (output.is_dynamic() || keys.is_dynamic())
+    return std::vector(4, ov::Dimension(0, 4));  // bounds get it memory, even if it is empty
   const auto size = [&](int axis) { return output[axis].get_length(); };
   const int64_t count =
       std::min(keys.get_length() / 256, enough / std::max<int64_t>(size(0) * size(1), 1));
-  if (size(2) == 1 && count > 1) return {size(0), size(1), count, size(3) + 2};
-  return {std::min<int64_t>(size(0) * size(2), 1), 1, 1, 3};
+  return {size(0), size(1), size(2) == 1 && count > 1 ? count : 0, size(3) + 2};
 }
 
 ov::PartialShape output_shape(const ov::Node& node, const Variant& variant) {

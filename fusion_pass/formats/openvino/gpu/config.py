@@ -8,7 +8,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 from fusion_pass.errors import OptionError, brief
-from fusion_pass.formats.openvino.gpu.source import ENTRY
+from fusion_pass.formats.openvino.gpu.source import ENTRY, SIZES
 from fusion_pass.formats.openvino.gpu.variant import Variant
 
 
@@ -32,7 +32,7 @@ def _layer(variant: Variant) -> ElementTree.Element:
     for argument, (kind, port) in enumerate(ports):
         indices = {"arg-index": str(argument), "port-index": str(port)}
         # Naming a format may add a copy. A Reshape's is plain, and an output takes input 0's.
-        is_plain = kind == "output" or port in variant.reshaped
+        is_plain = kind == "output" or port in (*variant.reshaped, SIZES, variant.shares_input)
         add(buffers, "Tensor", indices, type=kind, format="ANY" if is_plain else "BFYX")
     add(layer, "CompilerOptions", options="-cl-std=CL1.2")
     add(layer, "WorkSizes", {"global": f"{variant.work_size},1,1", "local": f"{variant.items},1,1"})

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import ctypes
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -53,6 +55,16 @@ def as_chosen(limits: Limits) -> Limits:
     if name == SUB_GROUPS and not limits.sub_groups:
         raise OptionError(f"{VARIANT} is {SUB_GROUPS}, which needs a GPU with Intel's sub-groups")
     return replace(limits, sub_groups=name == SUB_GROUPS)
+
+
+@contextmanager
+def choosing(name: str) -> Iterator[None]:
+    """As if the user had, for what is compiled meanwhile."""
+    before, os.environ[VARIANT] = os.environ.get(VARIANT, ""), name
+    try:
+        yield
+    finally:
+        os.environ[VARIANT] = before
 
 
 def _ask(query: Any, subject: int, name: int) -> bytes:

@@ -9,13 +9,20 @@ from typing import Any
 
 from fusion_pass.formats.openvino.builder import Builder
 from fusion_pass.formats.openvino.gpu import tiles as tiling
-from fusion_pass.formats.openvino.gpu.buckets import Measured, cut, in_order, measured, padded
+from fusion_pass.formats.openvino.gpu.buckets import (
+    BUCKETS,
+    Measured,
+    cut,
+    in_order,
+    measured,
+    padded,
+)
 from fusion_pass.formats.openvino.gpu.proofs import Proofs
 from fusion_pass.formats.openvino.gpu.source import ACCEPTS, SIZES, Role, kernel_source, work_size
-from fusion_pass.formats.openvino.gpu.variant import Variant, op_class
-from fusion_pass.formats.openvino.gpu.views import Use, Views
+from fusion_pass.formats.openvino.gpu.variant import Variant, op_class, share_count
+from fusion_pass.formats.openvino.gpu.views import Use, viewed
 from fusion_pass.formats.openvino.layouts import merge_heads, split_heads, with_four_axes
-from fusion_pass.formats.openvino.op import expand, logical_sizes, output_sizes
+from fusion_pass.formats.openvino.op import Sizes, expand, logical_sizes, output_sizes
 from fusion_pass.formats.openvino.package import OvModel, OvNode, Port
 from fusion_pass.formats.openvino.types import dimensions
 from fusion_pass.op.attention import Attention, Layout, Operand
@@ -29,45 +36,52 @@ class Kernels:
 
     def __init__(self, limits: tiling.Limits, proofs: Proofs, *, views: bool) -> None:
         self._limits, self._proofs, self._views = limits, proofs, views
+        self._enough_shares = _SHARES_FOR_EACH_UNIT * limits.compute_units
         self.variants: dict[Variant, type] = {}
         self.uses: dict[str, Use] = {}  # of views, by the names of the nodes
         self._nodes: list[OvNode] = []
         self._measured: dict[Any, Measured] = {}
 
     def call(self, build: Builder, attention: Attention[Port]) -> Port:
-        """Computes the attention: rounds its inputs' lengths up, runs the kernel, and undoes that."""
+        """Rounds the inputs' lengths up, runs the kernel, and gives the output its true length."""
         require(attention, ACCEPTS, "the OpenCL kernel")
         proof, plain = self._proofs.of(attention), _with_four_axes(build, attention)
         # Layers mostly have the same sizes, and the plugin takes time for every node.
         key = build, proof.sizes or object()
         sizes = self._measured[key] = self._measured.get(key) or measured(build, plain)
-        has_views = self._views and proof.has_memory and sizes.is_open.any()
-        views = Views(build, plain, sizes) if has_views else None
+        views = self._views and proof.has_memory and bool(sizes.is_open.any())
 
         inputs, reshaped = [], []
         for n, (name, x) in enumerate(in_order(plain).items()):
             if sizes.is_open[n].any() and views:
                 reshaped.append(n + (n >= SIZES))
-                x = views.of_input(attention.inputs[name] if n < SIZES else x, n)
+                x = viewed(build, attention.inputs[name] if n < SIZES else x, n, sizes)
             elif sizes.is_open[n].any():
                 x = padded(build, x, n, sizes)
             inputs.append(x)
         inputs.insert(SIZES, sizes.table)
 
         shape = output_sizes(plain.map(dimensions), padded=True)
-        use = Use(tuple(reshaped), bool(views) and shape[2] is None)
-        if proof.may_split:
+        use = Use(tuple(reshaped), views and shape[2] is None)
+        is_split = proof.may_split and self._may_share(shape, plain)
+        if is_split:
             inputs.append(self._launch(build, plain, inputs, Role.FIRST, Use(use.inputs, False)))
-        role = Role.SECOND if proof.may_split else Role.ALONE
+        role = Role.SECOND if is_split else Role.ALONE
         output = self._launch(build, plain, inputs, role, use)
         if not views:
-            output = cut(build, output, plain.output.order.index("s"), sizes.queries)
+            output = cut(build, output, plain.output.order.index("s"), sizes)
             return merge_heads(build, output, attention.output)
         # The views hide even the fixed sizes, which the rest of the model may need.
         known = [size or 0 for size in attention.output.stored(shape)]
         known[-1] = known[-1] or -bool(attention.output.merged_heads)
-        output = views.of_output(output) if use.output else output
+        output = viewed(build, output, len(sizes.is_open), sizes) if use.output else output
         return build("Reshape", output, build.constant(known))
+
+    def _may_share(self, output: Sizes, op: Attention[Port]) -> bool:
+        batch, heads, queries, _ = output
+        keys = logical_sizes(op.map(dimensions).key)[2]
+        count = (batch or 1) * (heads or 1)
+        return share_count(count, queries or 1, keys or BUCKETS[-1], self._enough_shares) > 0
 
     def _launch(
         self, build: Builder, op: Attention[Port], inputs: Sequence[Port], role: Role, use: Use
@@ -87,11 +101,8 @@ class Kernels:
         tiles = tiling.choose(limits, depth, width, len(op.inputs) - SIZES)
         numbered = op.with_inputs({name: n + (n >= SIZES) for n, name in enumerate(in_order(op))})
         source = kernel_source(numbered, tiles, limits, role, views=bool(reshaped))
-        work, enough = (
-            work_size(numbered, tiles, role),
-            _SHARES_FOR_EACH_UNIT * limits.compute_units,
-        )
-        return Variant(numbered, source, work, tiles.items, role, enough, reshaped)
+        work = work_size(numbered, tiles, role)
+        return Variant(numbered, source, work, tiles.items, role, self._enough_shares, reshaped)
 
     def release(self) -> None:
         """OpenVINO never frees an op written in Python, so those of a model that has been

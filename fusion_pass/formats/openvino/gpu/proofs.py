@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from fusion_pass.formats.openvino.gpu.variant import LEAST_SHARE
 from fusion_pass.formats.openvino.op import in_view
 from fusion_pass.formats.openvino.package import OvModel, Port
 from fusion_pass.formats.openvino.view.reader import read_view
@@ -18,7 +17,7 @@ _RESHAPES = ("Reshape", "Squeeze", "Unsqueeze")
 
 
 class Proof(NamedTuple):
-    # Equal for two ops only if their inputs' sizes are, the batch aside, and OpenVINO knows the same.
+    # Equal for two ops only if their sizes are, the batch aside, and OpenVINO knows the same ones.
     sizes: Hashable | None = None
     may_split: bool = True  # one query may meet many keys
     # An empty tensor that the plugin makes has no memory, so it cannot be an argument as a view.
@@ -46,8 +45,6 @@ def _proof(facts: Facts, op: Attention[Value]) -> Proof:
         facts.resolve(shapes[name][layout.order.index("s")])
         for name, layout in zip(("query", "key"), op.layouts, strict=False)
     )
-    is_few = isinstance(keys, int) and keys < 2 * LEAST_SHARE
-    may_split = not (queries == keys or is_few or facts.at_least(queries, 2))
     has_keys = facts.at_least(keys, 1) or facts.at_least(keys, queries)
     given = (x for x in op.inputs.values() if not all(isinstance(n, int) for n in x.shape or ()))
     has_memory = has_keys or vanishes_with(queries, keys) or all(map(_is_input, given))
@@ -57,7 +54,7 @@ def _proof(facts: Facts, op: Attention[Value]) -> Proof:
         (name, x.declared, *(size for axis, size in enumerate(shapes[name]) if axis != batch))
         for (name, x), batch in zip(op.inputs.items(), batches, strict=True)
     )
-    return Proof((op.layouts, sizes), may_split, has_memory)
+    return Proof((op.layouts, sizes), queries != keys, has_memory)
 
 
 def _is_input(value: Value) -> bool:

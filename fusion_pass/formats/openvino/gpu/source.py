@@ -81,7 +81,7 @@ def _launch_macros(attention: Attention[int], role: Role) -> dict[str, object]:
         },
         "WRITES_SHARES": int(role is Role.FIRST),
         "SHARES": f"task->input{inputs[-1]}" if is_second else "(__global const float *)0",
-        "GIVEN_SHARES": f"DIM(INPUT{inputs[-1]}, 2)" if is_second else 1,
+        "GIVEN_SHARES": f"DIM(INPUT{inputs[-1]}, 2)" if is_second else 0,
     }
 
 
@@ -103,7 +103,7 @@ def _feature_macros(attention: Attention[int]) -> dict[str, object]:
 
 def _tile_macros(tiles: Tiles, limits: Limits) -> dict[str, object]:
     return {
-        "SUB_GROUP_SIZE": "__attribute__((intel_reqd_sub_group_size(16)))" * tiles.sub_groups,
+        "SUB_GROUPS": int(tiles.sub_groups),
         "ITEMS": tiles.items,
         "DOWN": tiles.down,
         "ACROSS": tiles.across,

@@ -81,7 +81,8 @@ def choose(limits: Limits, depth: int | None, width: int | None, extras: int = 0
 
 def _for_sub_groups(depth: int, width: int) -> Tiles:
     quads = 1 if width <= 64 else 2
-    return Tiles(4, 16, 4, quads, 4 * -(-depth // 16), 64, 2 // quads, roomy=False, sub_groups=True)
+    whole_depth = 4 * -(-depth // 16)
+    return Tiles(4 * quads, 16, 4 // quads, quads, whole_depth, 64, 2, roomy=False, sub_groups=True)
 
 
 def _shrinking(limits: Limits, depth: int, width: int, extras: int) -> Iterator[Tiles]:

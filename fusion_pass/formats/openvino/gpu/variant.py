@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from fusion_pass.formats.openvino.gpu.source import SHARE_EXTRA, Role, input_count
 from fusion_pass.formats.openvino.op import Sizes, logical_sizes, output_sizes, partial_shape
@@ -12,7 +13,7 @@ from fusion_pass.formats.openvino.package import OvNode, Port, ov
 from fusion_pass.formats.openvino.types import dimensions
 from fusion_pass.op.attention import Attention
 
-LEAST_SHARE = 256  # keys; fewer would not repay a second launch
+_LEAST_SHARE = 256  # keys; fewer would not repay a second launch
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,10 @@ class Variant:
     def inputs(self) -> int:
         return input_count(self.attention, self.role)
 
+    @property
+    def shares_input(self) -> int | None:
+        return self.inputs - 1 if self.role is Role.SECOND else None
+
 
 def op_class(variant: Variant, instances: list[OvNode]) -> type:
     """The plugin finds a kernel by the op's type, which OpenVINO takes from the name of a class.
@@ -51,8 +56,8 @@ def op_class(variant: Variant, instances: list[OvNode]) -> type:
         sizes = variant.attention.map(lambda number: dimensions(self.input(number)))
         shape = output_sizes(sizes, padded=True)
         if variant.role is Role.FIRST:
-            shape = _shares(shape, logical_sizes(sizes.key)[2], variant.enough_shares)
-            self.set_output_type(0, ov.Type.f32, partial_shape(shape))
+            keys = logical_sizes(sizes.key)[2]
+            self.set_output_type(0, ov.Type.f32, _shares(shape, keys, variant.enough_shares))
         else:
             shape = sizes.output.stored(shape)
             self.set_output_type(0, self.get_input_element_type(0), partial_shape(shape))
@@ -61,11 +66,20 @@ def op_class(variant: Variant, instances: list[OvNode]) -> type:
     return type(ov.Op)(variant.name, (ov.Op,), members)  # type: ignore[no-any-return]
 
 
-def _shares(output: Sizes, keys: int | None, enough: int) -> Sizes:
+def _shares(output: Sizes, keys: int | None, enough: int) -> Any:
+    """Where the keys are not split there are none, so the plugin skips the launch.
+
+    The second launch still needs memory to point at, which the plugin sets aside only for a shape
+    with bounds. It asks again at run time, so these need not hold.
+    """
     batch, heads, queries, width = output
     if batch is None or heads is None or queries is None or width is None or keys is None:
-        return [None] * 4
-    count = min(keys // LEAST_SHARE, enough // max(batch * heads, 1))
-    if queries == 1 and count > 1:
-        return [batch, heads, count, width + SHARE_EXTRA]
-    return [min(batch * queries, 1), 1, 1, 1 + SHARE_EXTRA]  # the plugin skips an empty one
+        return ov.PartialShape([ov.Dimension(0, 4)] * 4)
+    count = share_count(batch * heads, queries, keys, enough)
+    return ov.PartialShape([batch, heads, count, width + SHARE_EXTRA])
+
+
+def share_count(heads: int, queries: int, keys: int, enough: int) -> int:
+    """For each of a batch's heads; 0 if the keys are not split."""
+    count = min(keys // _LEAST_SHARE, enough // max(heads, 1))
+    return count if queries == 1 and count > 1 else 0

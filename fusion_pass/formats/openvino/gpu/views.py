@@ -13,12 +13,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from fusion_pass.formats.openvino.builder import Builder
-from fusion_pass.formats.openvino.gpu.buckets import Measured
+from fusion_pass.formats.openvino.gpu.buckets import Measured, four_of
 from fusion_pass.formats.openvino.package import OvNode, Port
-from fusion_pass.op.attention import Attention
 
 
 class Use(NamedTuple):
@@ -28,26 +25,9 @@ class Use(NamedTuple):
     output: bool
 
 
-class Views:
-    def __init__(self, build: Builder, attention: Attention[Port], sizes: Measured) -> None:
-        self._build, self._sizes, self._layouts = build, sizes, attention.layouts
-        is_kept = np.ones(sizes.is_open.shape, bool)  # the batch gets the 0
-        batches = [x.order.index("b") for x in self._layouts[:3]] + [0] * (len(is_kept) - 3)
-        is_kept[range(len(is_kept)), batches] = False
-        rounded = build("Add", sizes.shapes, sizes.shortfalls)
-        self._patterns = build("Mul", rounded, build.constant(is_kept.ravel()))
-
-    def of_input(self, x: Port, number: int) -> Port:
-        """Merged heads are split too."""
-        pattern = self._build.pick(self._patterns, range(4 * number, 4 * number + 4))
-        return self._build("Reshape", x, pattern)
-
-    def of_output(self, x: Port) -> Port:
-        """With the true number of queries."""
-        build, (query, _, value, output) = self._build, self._layouts
-        table = build.join(self._patterns, self._sizes.queries)
-        logical = [*query.to_logical[:2], self._sizes.is_open.size, 8 + value.to_logical[3]]
-        return build("Reshape", x, build.pick(table, [logical[n] for n in output.to_stored]))
+def viewed(build: Builder, x: Port, number: int, sizes: Measured) -> Port:
+    """An input, or after the last of those the output. Merged heads are split too."""
+    return build("Reshape", x, four_of(build, sizes.rounded, number))
 
 
 def are_intact(compiled: Any, uses: Mapping[str, Use]) -> bool:
