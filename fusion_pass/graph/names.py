@@ -7,7 +7,7 @@ from collections.abc import Iterable
 DOMAIN, OP_TYPE = "fusion_pass", "SDPA"
 NATIVE_OP = f"{DOMAIN}.{OP_TYPE}"  # in a view of an ONNX model
 IR_OP = "extension.FusionPassSDPA"  # in a view of an OpenVINO model
-INLINED = "fusion_pass_body"  # in the name of the body's weights, which inlining keeps
+INLINED = "fusion_pass_body"  # in the names of the body's tensors, which inlining keeps
 OUR_OPS = (NATIVE_OP, IR_OP)  # in any view
 PREFIX = f"{DOMAIN}/"  # of the nodes and tensors that we add
 

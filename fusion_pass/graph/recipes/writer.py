@@ -125,13 +125,15 @@ class Writer(Generic[T]):
             return self.build.constant(sizes)
         if sizes not in self._sizes:
             if len(sizes) > 1:
-                value = self.build.join(*(self.sizes([size]) for size in sizes))
-            elif symbol := symbol_of(sizes[0]):
-                value = self._symbol(symbol)
+                self._sizes[sizes] = self.build.join(*(self.sizes([size]) for size in sizes))
             else:
-                value = self._fold("Add", [self._monomial(*term) for term in terms_of(sizes[0])])
-            self._sizes[sizes] = value
+                self._sizes[sizes] = self._size(sizes[0])
         return self._sizes[sizes]
+
+    def _size(self, size: Size) -> T:
+        if symbol := symbol_of(size):
+            return self._symbol(symbol)
+        return self._fold("Add", [self._monomial(*term) for term in terms_of(size)])
 
     def _fold(self, op: str, values: list[T]) -> T:
         return reduce(lambda a, b: self.build(op, a, b), values)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -47,8 +48,8 @@ def measured(build: Builder, attention: Attention[Port]) -> Measured:
     stored = np.arange(is_open.size).reshape(-1, 4)
     zero, one, *buckets = range(stored.size, stored.size + 1 + len(BUCKETS))
     logical = stored.copy()
-    for n, own in enumerate(attention.layouts[:3]):
-        logical[n] = stored[n, own.to_logical]
+    for n, matrix in enumerate(attention.matrices):
+        logical[n] = stored[n, matrix.layout.to_logical]
     known = [size for x in inputs.values() for size in dimensions(x) or ()]
     extras = logical[[spec_of(name).role == "scores" for name in inputs]]
     rows = [logical[0, 2], *(n for n in extras[:, 2] if known[n] != 1)]
@@ -63,7 +64,7 @@ def measured(build: Builder, attention: Attention[Port]) -> Measured:
 
     # Each size is rounded up to the least of its candidates.
     steps = []
-    for n in stored.ravel():
+    for n in range(stored.size):
         own = zero if n in logical[:, 0] else n
         # No queries stay none, so that the plugin skips the kernel. No keys still give zeros.
         steps.append((own, [zero] * (n in rows) + [one, *buckets] if is_open.flat[n] else [own]))
@@ -85,12 +86,12 @@ def measured(build: Builder, attention: Attention[Port]) -> Measured:
     return Measured(is_open, build("Add", exact, shortfalls), shortfalls, table)
 
 
-def _open_axes(attention: Attention[Port]) -> np.ndarray:
+def _open_axes(attention: Attention[Port]) -> Any:
     """For each input and axis: whether it is a length that is known only at run time."""
     inputs = in_order(attention).values()
     orders = [x.order for x in attention.layouts[:3]] + ["bhss"] * (len(inputs) - 3)
     is_unknown = np.array([[size is None for size in dimensions(x) or ()] for x in inputs])
-    return is_unknown & np.array([[axis == "s" for axis in order] for order in orders])
+    return np.array([[axis == "s" for axis in order] for order in orders]) & is_unknown
 
 
 def padded(build: Builder, x: Port, number: int, sizes: Measured) -> Port:
