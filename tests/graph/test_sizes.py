@@ -81,3 +81,13 @@ def test_inferred_shapes_are_those_of_a_real_run(name):
     assert {v.name: sample.shape(v) for v in decided} == {
         v.name: tensors[v.name].shape for v in decided
     }
+
+
+def test_a_function_of_early_sizes_is_not_defined_by_a_later_size():
+    """The early layer that needs it would have to wait for the later one."""
+    facts = Facts()
+    early = [facts.axis("input", axis) for axis in (0, 1)]
+    later = facts.axis("later", 0)
+    both = facts.stretched(early)
+    facts.require_equal(both, later)
+    assert facts.resolve(both) == facts.resolve(later) == both

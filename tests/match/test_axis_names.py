@@ -147,14 +147,14 @@ def test_axes_of_one_name_may_still_broadcast(target, lone):
     assert_same_on(target, model, feed | {"bias": normal(1 if lone == "bias" else 3, 1, 1, 7)})
 
 
-def self_attention(net, x, source):
+def self_attention(net, x, source, scores=lambda s: s):
     def heads(y):
         split = net.Reshape(
             net.MatMul(y, normal(32, 32, seed=len(net.graph.node)) / 6), [0, 0, 4, 8]
         )
         return net.Transpose(split, perm=[0, 2, 1, 3])
 
-    mixed = net.attention(heads(x), heads(source), heads(source))
+    mixed = net.attention(heads(x), heads(source), heads(source), scores)
     return net.Add(x, net.Reshape(net.Transpose(mixed, perm=[0, 2, 1, 3]), [0, 0, 32]))
 
 

@@ -13,7 +13,10 @@ def test_stale_sizes_that_only_the_optimiser_reads_are_a_mismatch(monkeypatch):
     monkeypatch.setattr("fusion_pass.formats.onnx.draft.restate_shapes", lambda *_: None)
     net = Net()
     x = net.input("x", ["batch", "length", 32])
-    model = with_stale_value_info(net.model(self_attention(net, x, x)), {"x": normal(1, 8, 32)})
+    positions = net.arange(x, 1)  # the function body counts its own, from the stale sizes
+    mask = net.Where(net.LessOrEqual(positions, net.unsqueeze(positions, 1)), 0.0, MIN)
+    model = net.model(self_attention(net, x, x, lambda s: net.Add(s, mask)))
+    model = with_stale_value_info(model, {"x": normal(1, 8, 32)})
     with pytest.raises(fusion_pass.MismatchError, match="optimisations on"):
         fusion_pass.fuse(model)
 

@@ -53,7 +53,13 @@ def kernels(arguments: argparse.Namespace) -> None:
         from tools.bench.chart import draw
 
         title = f"One attention, float32, {arguments.threads} threads, {instruction_set().upper()}"
-        draw(results, title, arguments.chart)
+        peers = [name for name in names if "ours" not in name and "bf16" not in name]
+        rows = {
+            x.row.name: {name: x.ratio(name) for name in peers if name in x.seconds}
+            | {"fusion-pass": x.ratio("ours fp32")}
+            for x in results
+        }
+        draw(rows, title, "speed ÷ the best peer's", arguments.chart)
 
 
 def precision(arguments: argparse.Namespace) -> None:
@@ -82,7 +88,7 @@ def models(arguments: argparse.Namespace) -> None:
     """whole published models, with their peak memory"""
     from tools.bench import whole
 
-    whole.report(arguments.threads, arguments.rounds, arguments.only)
+    whole.report(arguments.threads, arguments.rounds, arguments.only, arguments.chart)
 
 
 def packing(arguments: argparse.Namespace) -> None:
@@ -221,7 +227,7 @@ def main() -> None:
     parser.add_argument("only", nargs="*", help="the rows or models to run; the default is all")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=9, help="turns that each entrant gets")
-    parser.add_argument("--chart", type=Path, help="for kernels: also draw this .svg or .png")
+    parser.add_argument("--chart", type=Path, help="for kernels and models: an .svg or .png")
     parser.add_argument("--device", default="GPU", help="for gpu and openvino; CUDA for endurance")
     parser.add_argument(
         "--dtype", choices=["float16", "float32"], default="float16", help="for cuda"

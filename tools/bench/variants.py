@@ -31,6 +31,7 @@ TARGETS = {
 }
 _ORDERS = (
     *("", "optimise", "fuse", "optimise fuse", "fuse optimise", "fuse optimise0"),
+    "fuse optimise fuse",
     *("quantise", "optimise quantise", "fuse quantise", "quantise fuse"),
     *("optimise fuse quantise", "fuse optimise0 quantise"),
 )

@@ -151,7 +151,10 @@ def _time(
     return times, right
 
 
-def _rows(subject: Subject, threads: int, rounds: int) -> Iterator[list[str]]:
+def _rows(
+    subject: Subject, threads: int, rounds: int
+) -> Iterator[tuple[list[str], dict[str, float]]]:
+    """Each row's cells, and each entrant's speed as a multiple of the original's."""
     with tempfile.TemporaryDirectory() as folder:
         files = _files(subject, Path(folder))
         times, right = _time(subject, files, threads, rounds)
@@ -165,14 +168,21 @@ def _rows(subject: Subject, threads: int, rounds: int) -> Iterator[list[str]]:
                 peak = peak_megabytes(job, path, feed=feed, threads=threads, library=library)
                 remark = "" if right[label, name] else ", differs"
                 cells.append(f"{milliseconds(seconds[name])} ({peak:.0f}){remark}")
-            yield [
-                f"{subject.name}, {label}",
-                *cells,
-                f"{seconds['Original'] / seconds['Fused']:.2f}×",
-            ]
+            speeds = {name: seconds["Original"] / own for name, own in seconds.items()}
+            yield [f"{subject.name}, {label}", *cells, f"{speeds['Fused']:.2f}×"], speeds
 
 
-def report(threads: int, rounds: int, only: list[str]) -> None:
+def report(threads: int, rounds: int, only: list[str], chart: Path | None = None) -> None:
     chosen = [s for s in subjects() if not only or s.name in only]
-    rows = (row for subject in chosen for row in _rows(subject, threads, rounds))
-    print_table(["ms (peak MB)", *ENTRANTS, "Original ÷ fused"], rows)
+    rows = [row for subject in chosen for row in _rows(subject, threads, rounds)]
+    print_table(["ms (peak MB)", *ENTRANTS, "Original ÷ fused"], (cells for cells, _ in rows))
+    if chart:
+        from tools.bench.chart import draw
+
+        bars = {
+            cells[0].replace(", ", "\n").replace(" after", "\nafter").replace(" enc", "\nenc"): (
+                {name: speeds[name] for name in ENTRANTS[2:]} | {"fusion-pass": speeds["Fused"]}
+            )
+            for cells, speeds in rows
+        }
+        draw(bars, f"Whole models, {threads} threads", "speed ÷ ONNX Runtime's", chart)

@@ -37,7 +37,7 @@ __kernel __attribute__((reqd_work_group_size(ITEMS, 1, 1))) SUB_GROUP_SIZE void 
 
   const int rows = DIM(OUTPUT0, OUTPUT_S), shares = WRITES_SHARES ? rows : 1;
   const bool lone = WRITES_SHARES | (rows == 1), joins = GIVEN_SHARES > 0;
-  const int heads = lone & !joins ? heads_together(shares) : 1;
+  const int heads = (lone & !joins) ? heads_together(shares) : 1;
   const int columns = 4 * ACROSS * QUADS, parts = (WIDTH + columns - 1) / columns;
   const int tiles = max((task.queries + TILE_QUERIES - 1) / TILE_QUERIES, 1);
   int rest = get_group_id(0);

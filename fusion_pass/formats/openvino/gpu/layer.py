@@ -51,18 +51,18 @@ class Kernels:
         sizes = self._measured[key] = self._measured.get(key) or measured(build, plain)
         views = self._views and proof.has_memory and bool(sizes.is_open.any())
 
-        inputs, reshaped = [], []
-        for n, (name, x) in enumerate(in_order(plain).items()):
-            if sizes.is_open[n].any() and views:
-                reshaped.append(n + (n >= SIZES))
-                x = viewed(build, attention.inputs[name] if n < SIZES else x, n, sizes)
-            elif sizes.is_open[n].any():
-                x = padded(build, x, n, sizes)
-            inputs.append(x)
-        inputs.insert(SIZES, sizes.table)
+        inputs, opened = list(in_order(plain).values()), sizes.is_open.any(axis=1).nonzero()[0]
+        for n in opened.tolist():
+            if views:  # which split merged heads too
+                x = attention.matrices[n].tensor if n < SIZES else inputs[n]
+                inputs[n] = viewed(build, x, n, sizes)
+            else:
+                inputs[n] = padded(build, inputs[n], n, sizes)
 
         shape = output_sizes(plain.map(dimensions), padded=True)
-        use = Use(tuple(reshaped), views and shape[2] is None)
+        reshaped = tuple(map(_number, opened.tolist())) if views else ()
+        use = Use(reshaped, views and shape[2] is None)
+        inputs.insert(SIZES, sizes.table)
         is_split = proof.may_split and self._may_share(shape, plain)
         if is_split:
             inputs.append(self._launch(build, plain, inputs, Role.FIRST, Use(use.inputs, False)))
@@ -99,7 +99,7 @@ class Kernels:
         sizes, limits = op.map(dimensions), self._limits
         depth, width = (logical_sizes(x)[3] for x in (sizes.query, sizes.value))
         tiles = tiling.choose(limits, depth, width, len(op.inputs) - SIZES)
-        numbered = op.with_inputs({name: n + (n >= SIZES) for n, name in enumerate(in_order(op))})
+        numbered = op.with_inputs({name: _number(n) for n, name in enumerate(in_order(op))})
         source = kernel_source(numbered, tiles, limits, role, views=bool(reshaped))
         work = work_size(numbered, tiles, role)
         return Variant(numbered, source, work, tiles.items, role, self._enough_shares, reshaped)
@@ -123,6 +123,11 @@ def kernels_in(model: OvModel, limits: tiling.Limits, *, views: bool = False) ->
         yield kernels
     finally:
         kernels.release()
+
+
+def _number(place: int) -> int:
+    """An input's among the kernel's, which has the table of sizes after V."""
+    return place + (place >= SIZES)
 
 
 def _with_four_axes(build: Builder, attention: Attention[Port]) -> Attention[Port]:
