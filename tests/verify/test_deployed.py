@@ -16,7 +16,10 @@ def test_stale_sizes_that_only_the_optimiser_reads_are_a_mismatch(monkeypatch):
     positions = net.arange(x, 1)  # the function body counts its own, from the stale sizes
     mask = net.Where(net.LessOrEqual(positions, net.unsqueeze(positions, 1)), 0.0, MIN)
     model = net.model(self_attention(net, x, x, lambda s: net.Add(s, mask)))
-    model = with_stale_value_info(model, {"x": normal(1, 8, 32)})
+    projections = [node.output[0] for node in model.graph.node if node.op_type == "MatMul"][:3]
+    stated = with_stale_value_info(model, {"x": normal(1, 7, 32)}).graph.value_info
+    for value in [value for value in stated if value.name not in projections]:
+        stated.remove(value)  # or the source would fail too
     with pytest.raises(fusion_pass.MismatchError, match="optimisations on"):
         fusion_pass.fuse(model)
 
