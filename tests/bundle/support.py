@@ -40,7 +40,7 @@ def execute(program, *arguments):
 
 def outputs_for(program, folder, device, inputs, scratch):
     given, results = scratch / "given", scratch / "results"
-    given.mkdir()
+    given.mkdir(exist_ok=True)
     for index, array in enumerate(inputs):
         np.save(given / f"input{index}.npy", array)
     done = execute(program, folder, device, given, results)

@@ -14,7 +14,7 @@ from fusion_pass.formats.openvino.package import ov
 from fusion_pass.verify.samples import Trial
 from models import exported, ov_nets
 from tests.bundle.support import build, bundle, execute, outputs_for
-from tests.support import accepted_feed, assert_close, op_counts, run
+from tests.support import accepted_feed, assert_close, normal, op_counts, run
 
 NAME = "llama.torchscript.sdpa.past.tf4"
 SOURCE = exported.load(NAME)
@@ -87,6 +87,10 @@ def test_openvino_in_the_gpu_plugin(tmp_path):
     package = Path(ov.__file__).with_name("cmake")
     program = build(folder, tmp_path / "build", f"-DOpenVINO_DIR={package}")
     assert_runs(program, folder, "GPU", tmp_path)
+    step = {x: normal(1, y.shape[1], 600, y.shape[3]) for x, y in FEED.items() if y.ndim == 4}
+    step |= {"input_ids": np.array([[3]]), "attention_mask": np.ones((1, 601), np.int64)}
+    inputs = [step[value.name] for value in SOURCE.graph.input]  # whose keys are split
+    assert_close(outputs_for(program, folder, "GPU", inputs, tmp_path), run(SOURCE, step), 1e-4)
     assert "must be a GPU" in execute(program, folder, "CPU").stderr
 
     assert "opencl" not in bundle(tmp_path / "other.xml", tmp_path / "stock", "--target=openvino")

@@ -22,11 +22,11 @@ def model_with(after=lambda x: [x], before=lambda x: x, batch=-1):
     return ov.Model(after(FusionPassSDPA.of(Attention(*operands, scale=0.1))), [x])
 
 
-def checked(model, tolerance=2e-5, **config):
+def checked(model, tolerance=2e-5, batch=2, **config):
     """The compiled model's layers."""
     run, want = compiled(model, "GPU", **config), compiled(model)
     for length in (5, 64, 9):
-        feed = [normal(2, 4, length, 8, seed=length)]
+        feed = [normal(batch, 4, length, 8, seed=length)]
         assert_close(run(feed).to_tuple(), want(feed).to_tuple(), tolerance)
     return layer_counts(run)
 
@@ -34,7 +34,8 @@ def checked(model, tolerance=2e-5, **config):
 @pytest.mark.parametrize("batch", [-1, 2])
 def test_nothing_is_copied_and_fixed_sizes_stay_known(batch):
     model = model_with(batch=batch)
-    assert (checked(model)[KERNEL], checked(model)["Pad"]) == (1, 0)
+    layers = checked(model)
+    assert (layers[KERNEL], layers["Pad"]) == (1, 0)
     assert compiled(model, "GPU").output(0).partial_shape == ov.PartialShape([batch, 4, -1, 8])
 
 
@@ -52,7 +53,7 @@ READERS = {
 @pytest.mark.parametrize("name", READERS)
 @pytest.mark.sampled(3)
 def test_whatever_reads_the_output_gets_its_true_shape(name):
-    assert checked(model_with(READERS[name]))[KERNEL] == 1
+    assert checked(model_with(READERS[name]), batch=1)[KERNEL] == 1  # a Concat may be in place then
 
 
 def test_an_op_that_the_plugin_moves_past_a_view_brings_copies_back():
