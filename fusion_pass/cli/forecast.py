@@ -101,7 +101,8 @@ class _Forecast:
             is_padded = request.padded or request.batch is None
             pair = open_pair(self._model, self._model, request.device)
             run, _ = pair.at_full_speed(0, request.threads)
-            feed = accepted(run, sampler, Trial(batch, length, "right" if is_padded else "none"))
+            trial = Trial(batch, length, "right" if is_padded else "none")
+            feed = accepted(run, sampler, trial, search=True)
         return [_Job(f"Inputs {shapes_of(feed)}", feed)]
 
     def _lines_of(self, job: _Job) -> Iterator[str]:

@@ -76,9 +76,10 @@ def shapes_of(feed: Feed) -> str:
     return ", ".join(shapes[:4]) + ", ..." * (len(shapes) > 4)
 
 
-def accepted(run: Run, sampler: Sampler, trial: Trial) -> Feed:
+def accepted(run: Run, sampler: Sampler, trial: Trial, *, search: bool = False) -> Feed:
+    """With `search` it tries other lengths too, for a model that takes only one."""
     failure = None
-    for sample in sampler.samples(trial, search=False):
+    for sample in sampler.samples(trial, search=search):
         try:
             run(feed := sampler.feed(sample, sampler.inputs))
         except (ModelError, Unknown) as error:

@@ -60,6 +60,11 @@ def test_an_encoder_gets_a_padded_batch_and_the_options_that_gain(folder, monkey
     assert [path.name for path in folder.iterdir()] == ["model.onnx"]
 
 
+def test_a_model_that_takes_one_size_of_image_gets_that_size(monkeypatch):
+    onnx.save(exported.load("beit.torchscript.sdpa.tf4"), "model.onnx")
+    assert re.search(r"2.00×  differs \S+ +fused", bench(monkeypatch, "model.onnx"))
+
+
 def test_an_option_that_gains_nothing_is_not_offered(monkeypatch):
     onnx.save(exported.load(ENCODER), "model.onnx")
     text = bench(monkeypatch, "model.onnx", "--batch", 2, options_take=1.95)

@@ -41,12 +41,14 @@ def test_the_kernels_make_no_stray_access_and_have_no_undefined_behaviour(reques
         "FUSION_PASS_LIBRARY": str(BUILD / "libfusion_pass.so"),
         "LD_PRELOAD": " ".join(map(str, preload)),
         "ASAN_OPTIONS": "detect_leaks=0",  # Python and ONNX Runtime keep memory until exit
+        "CUDA_VISIBLE_DEVICES": "",  # NVIDIA's driver needs addresses that the sanitizer reserves
     }
     tests = [
         Path(__file__).parent,
         "--ignore",
         __file__,
-        *("-k", "not cuda"),  # tests/kernels/cuda has the sanitizer for that
+        *("--ignore", Path(__file__).with_name("cuda")),  # which has a sanitizer of its own
+        *("-k", "not cuda"),
         "--sweep" if sweeps else "--thin=3",  # here one build gets the whole of each sample
         "--capture=sys",
         "-x",
@@ -60,4 +62,4 @@ def test_the_kernels_make_no_stray_access_and_have_no_undefined_behaviour(reques
         capture_output=True,
         text=True,
     )
-    assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]
+    assert done.returncode == 0, done.stdout[-4000:] + done.stderr[:6000]
