@@ -6,7 +6,7 @@ import pytest
 import fusion_pass
 from fusion_pass.formats.openvino.op import FusionPassSDPA
 from fusion_pass.formats.openvino.package import ov
-from fusion_pass.op.attention import Attention, Operand
+from fusion_pass.op.attention import Attention, Operand, Term
 from models import exported
 from tests.formats.openvino.support import KERNEL, compiled, layer_counts
 from tests.support import assert_close, normal
@@ -76,6 +76,19 @@ def test_no_keys_give_zeros_when_the_plugin_makes_them():
     )
     got = compiled(model, "GPU")([normal(2, 4, 3, 8), normal(2, 4, 0, 8)])[0]
     np.testing.assert_array_equal(got, np.zeros((2, 4, 3, 8)))
+
+
+def test_a_constant_may_come_before_a_view():
+    x, mask = ops.parameter([-1, 4, -1, 8], np.float32), ops.parameter([-1, 1, 1, -1], np.float32)
+    terms = (Term(bias=mask.output(0)),)
+    op = Attention(*[Operand(x.output(0))] * 3, sinks=ops.constant(HEADS).output(0), terms=terms)
+    model, feed = (
+        ov.Model([FusionPassSDPA.of(op)], [x, mask]),
+        [normal(2, 4, 5, 8), normal(2, 1, 1, 5)],
+    )
+    run = compiled(model, "GPU")
+    assert not layer_counts(run)["Pad"]
+    assert_close(run(feed).to_tuple(), compiled(model)(feed).to_tuple())
 
 
 def test_layers_with_the_same_sizes_work_them_out_once():

@@ -51,8 +51,9 @@ class Kernels:
         sizes = self._measured[key] = self._measured.get(key) or measured(build, plain)
         views = self._views and proof.has_memory and bool(sizes.is_open.any())
 
-        inputs, opened = list(in_order(plain).values()), sizes.is_open.any(axis=1).nonzero()[0]
-        for n in opened.tolist():
+        inputs = list(in_order(plain).values())
+        opened = [n for n, axes in enumerate(sizes.is_open) if axes.any()]
+        for n in opened:
             if views:  # which split merged heads too
                 x = attention.matrices[n].tensor if n < SIZES else inputs[n]
                 inputs[n] = viewed(build, x, n, sizes)
@@ -60,7 +61,7 @@ class Kernels:
                 inputs[n] = padded(build, inputs[n], n, sizes)
 
         shape = output_sizes(plain.map(dimensions), padded=True)
-        reshaped = tuple(map(_number, opened.tolist())) if views else ()
+        reshaped = tuple(map(_number, opened)) if views else ()
         use = Use(reshaped, views and shape[2] is None)
         inputs.insert(SIZES, sizes.table)
         is_split = proof.may_split and self._may_share(shape, plain)
@@ -92,7 +93,8 @@ class Kernels:
         # The plugin copies the node's name into the source, so it must be one of ours.
         output = build.named(self.variants[variant](inputs), "SDPA")
         if use.inputs:
-            self.uses[output.get_node().get_friendly_name()] = use
+            names = tuple(inputs[n].get_node().get_friendly_name() for n in use.inputs)
+            self.uses[output.get_node().get_friendly_name()] = use._replace(names=names)
         return output
 
     def _variant(self, op: Attention[Port], role: Role, reshaped: tuple[int, ...]) -> Variant:

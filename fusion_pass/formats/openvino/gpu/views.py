@@ -23,6 +23,7 @@ class Use(NamedTuple):
 
     inputs: tuple[int, ...]
     output: bool
+    names: tuple[str, ...] = ()  # of the inputs' Reshapes, as a compiled model lists no constant
 
 
 def viewed(build: Builder, x: Port, number: int, sizes: Measured) -> Port:
@@ -38,9 +39,10 @@ def are_intact(compiled: Any, uses: Mapping[str, Use]) -> bool:
     found = set()
     for node in compiled.get_runtime_model().get_ops():
         if use := uses.get(name := node.get_friendly_name()):
-            near = [node.input_value(number).get_node() for number in use.inputs]
+            makers = {x.get_node().get_friendly_name(): x.get_node() for x in node.input_values()}
+            near = [makers[own] for own in use.names if own in makers]
             near += [x.get_node() for x in node.output(0).get_target_inputs() if use.output]
-            if all(map(_is_view, near)):
+            if makers.keys() >= set(use.names) and all(map(_is_view, near)):
                 found.add(name)
     return found == uses.keys()
 
