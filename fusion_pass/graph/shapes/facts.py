@@ -235,7 +235,8 @@ def _may_define(symbol: Symbol, other: Symbol) -> bool:
 
 
 def _turn(symbol: Symbol) -> tuple[int, int]:
-    """A function of sizes can be computed as soon as they can, however late it was first met."""
+    """A symbol can be computed wherever one with a later turn can. A function of sizes takes its
+    turn from them, however late it was first met."""
     inner = (x for size in symbol.arguments for x in symbols_in(size)) if symbol.depth else ()
     return max((_turn(x)[0] for x in inner), default=symbol.age), symbol.age
 

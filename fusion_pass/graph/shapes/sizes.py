@@ -19,7 +19,7 @@ class Symbol:
     functions of sizes; a "quotient" is a division known to leave no remainder.
     """
 
-    age: int  # a symbol can be computed wherever a younger one can
+    age: int  # the order in which symbols were first met
     kind: Kind
     arguments: tuple[Any, ...]
     natural: bool  # never negative

@@ -60,6 +60,20 @@ def test_an_op_that_the_plugin_moves_past_a_view_brings_copies_back():
     assert checked(model_with(READERS["activation"]))["Pad"]
 
 
+def test_a_site_inside_an_if_does_not_cost_the_others_their_views():
+    def branch(x):
+        node = ops.if_op(ops.greater(ops.reduce_max(x, [0, 1, 2, 3]), np.float32(0)).output(0))
+        inner = ops.parameter([-1, 4, -1, 8], np.float32)
+        bodies = model_with(), ov.Model([ops.negative(inner)], [inner])
+        node.set_then_body(bodies[0])
+        node.set_else_body(bodies[1])
+        node.set_input(x.output(0), *(body.get_parameters()[0] for body in bodies))
+        return [node.set_output(*(body.get_result() for body in bodies))]
+
+    layers = checked(model_with(branch))
+    assert (layers[KERNEL], layers["Pad"]) == (1, 0)
+
+
 @pytest.mark.gpu_f16
 def test_operands_that_the_plugin_keeps_in_float32():
     def normalised(x):

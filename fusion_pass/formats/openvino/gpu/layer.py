@@ -49,7 +49,7 @@ class Kernels:
         # Layers mostly have the same sizes, and the plugin takes time for every node.
         key = build, proof.sizes or object()
         sizes = self._measured[key] = self._measured.get(key) or measured(build, plain)
-        views = self._views and proof.has_memory and bool(sizes.is_open.any())
+        views = self._views and proof.may_view and bool(sizes.is_open.any())
 
         inputs = list(in_order(plain).values())
         opened = [n for n, axes in enumerate(sizes.is_open) if axes.any()]
@@ -62,20 +62,20 @@ class Kernels:
 
         shape = output_sizes(plain.map(dimensions), padded=True)
         reshaped = tuple(map(_number, opened)) if views else ()
-        use = Use(reshaped, views and shape[2] is None)
+        views_output = views and shape[2] is None
         inputs.insert(SIZES, sizes.table)
         is_split = proof.may_split and self._may_share(shape, plain)
         if is_split:
-            inputs.append(self._launch(build, plain, inputs, Role.FIRST, Use(use.inputs, False)))
+            inputs.append(self._launch(build, plain, inputs, Role.FIRST, reshaped, False))
         role = Role.SECOND if is_split else Role.ALONE
-        output = self._launch(build, plain, inputs, role, use)
+        output = self._launch(build, plain, inputs, role, reshaped, views_output)
         if not views:
             output = cut(build, output, plain.output.order.index("s"), sizes)
             return merge_heads(build, output, attention.output)
         # The views hide even the fixed sizes, which the rest of the model may need.
         known = [size or 0 for size in attention.output.stored(shape)]
         known[-1] = known[-1] or -bool(attention.output.merged_heads)
-        output = viewed(build, output, len(sizes.is_open), sizes) if use.output else output
+        output = viewed(build, output, len(sizes.is_open), sizes) if views_output else output
         return build("Reshape", output, build.constant(known))
 
     def _may_share(self, output: Sizes, op: Attention[Port]) -> bool:
@@ -85,16 +85,21 @@ class Kernels:
         return share_count(count, queries or 1, keys or BUCKETS[-1], self._enough_shares) > 0
 
     def _launch(
-        self, build: Builder, op: Attention[Port], inputs: Sequence[Port], role: Role, use: Use
+        self,
+        build: Builder,
+        op: Attention[Port],
+        inputs: Sequence[Port],
+        role: Role,
+        reshaped: tuple[int, ...],
+        views_output: bool,
     ) -> Port:
-        variant = self._variant(op, role, use.inputs)
+        variant = self._variant(op, role, reshaped)
         if variant not in self.variants:
             self.variants[variant] = op_class(variant, self._nodes)
         # The plugin copies the node's name into the source, so it must be one of ours.
         output = build.named(self.variants[variant](inputs), "SDPA")
-        if use.inputs:
-            names = tuple(inputs[n].get_node().get_friendly_name() for n in use.inputs)
-            self.uses[output.get_node().get_friendly_name()] = use._replace(names=names)
+        if names := frozenset(inputs[n].get_node().get_friendly_name() for n in reshaped):
+            self.uses[output.get_node().get_friendly_name()] = Use(names, views_output)
         return output
 
     def _variant(self, op: Attention[Port], role: Role, reshaped: tuple[int, ...]) -> Variant:

@@ -20,14 +20,21 @@ class Proof(NamedTuple):
     # Equal for two ops only if their sizes are, the batch aside, and OpenVINO knows the same ones.
     sizes: Hashable | None = None
     may_split: bool = True  # one query may meet many keys
-    # An empty tensor that the plugin makes has no memory, so it cannot be an argument as a view.
-    has_memory: bool = False
+    # Not if the plugin may make an empty input, which has no memory to view. Nor inside an If or a
+    # loop, whose nodes a compiled model does not list for `are_intact`.
+    may_view: bool = False
 
 
 class Proofs:
     def __init__(self, model: OvModel) -> None:
-        ops = (node for node in read_view(model).all_nodes() if node.op == IR_OP)
-        self._found = {_key(x.handle.attention): _proof(x.graph.facts, in_view(x)) for x in ops}
+        view = read_view(model)
+        self._found = {
+            _key(x.handle.attention): _proof(
+                x.graph.facts, in_view(x), is_nested=x.graph is not view
+            )
+            for x in view.all_nodes()
+            if x.op == IR_OP
+        }
 
     def of(self, attention: Attention[Port]) -> Proof:
         return self._found.get(_key(attention), Proof())
@@ -37,7 +44,7 @@ def _key(attention: Attention[Port]) -> Hashable:
     return attention.layouts, *attention.inputs.items()
 
 
-def _proof(facts: Facts, op: Attention[Value]) -> Proof:
+def _proof(facts: Facts, op: Attention[Value], *, is_nested: bool) -> Proof:
     shapes = {name: x.shape for name, x in op.inputs.items() if x.shape is not None}
     if len(shapes) < len(op.inputs):
         return Proof()
@@ -54,7 +61,7 @@ def _proof(facts: Facts, op: Attention[Value]) -> Proof:
         (name, x.declared, *(size for axis, size in enumerate(shapes[name]) if axis != batch))
         for (name, x), batch in zip(op.inputs.items(), batches, strict=True)
     )
-    return Proof((op.layouts, sizes), queries != keys, has_memory)
+    return Proof((op.layouts, sizes), queries != keys, has_memory and not is_nested)
 
 
 def _is_input(value: Value) -> bool:

@@ -19,11 +19,10 @@ from fusion_pass.formats.openvino.package import OvNode, Port
 
 
 class Use(NamedTuple):
-    """Which of a kernel's tensors are views."""
+    """The views round one launch of a kernel."""
 
-    inputs: tuple[int, ...]
+    inputs: frozenset[str]  # by name, as a compiled model leaves out the constant inputs
     output: bool
-    names: tuple[str, ...] = ()  # of the inputs' Reshapes, as a compiled model lists no constant
 
 
 def viewed(build: Builder, x: Port, number: int, sizes: Measured) -> Port:
@@ -40,9 +39,9 @@ def are_intact(compiled: Any, uses: Mapping[str, Use]) -> bool:
     for node in compiled.get_runtime_model().get_ops():
         if use := uses.get(name := node.get_friendly_name()):
             makers = {x.get_node().get_friendly_name(): x.get_node() for x in node.input_values()}
-            near = [makers[own] for own in use.names if own in makers]
+            near = [makers[own] for own in use.inputs if own in makers]
             near += [x.get_node() for x in node.output(0).get_target_inputs() if use.output]
-            if makers.keys() >= set(use.names) and all(map(_is_view, near)):
+            if makers.keys() >= use.inputs and all(map(_is_view, near)):
                 found.add(name)
     return found == uses.keys()
 
