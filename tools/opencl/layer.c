@@ -41,17 +41,20 @@ static cl_int CL_API_CALL keep_program(cl_program program) {
   return CL_SUCCESS;
 }
 
-// Adds a line to the file that FUSION_PASS_BUILD_LOG names for each build of our kernel.
+// Adds a line to the file that FUSION_PASS_BUILD_LOG names for each build of our kernel, and for
+// each of the kernel with which the plugin copies a tensor that it cannot reshape in place.
 static cl_program CL_API_CALL log_program(cl_context context, cl_uint count, const char** parts,
                                           const size_t* lengths, cl_int* status) {
-  static const char mark[] = "void attention(";
+  static const char* const marks[] = {"void attention(", "reshape_ref"};
   const char* path = getenv("FUSION_PASS_BUILD_LOG");
   for (cl_uint n = 0; path && n < count; n++) {
     const size_t length = lengths && lengths[n] ? lengths[n] : strlen(parts[n]);
-    FILE* log = memmem(parts[n], length, mark, sizeof mark - 1) ? fopen(path, "a") : NULL;
-    if (!log) continue;
-    fputs("built\n", log);
-    fclose(log);
+    for (size_t m = 0; m < sizeof marks / sizeof *marks; m++) {
+      FILE* log = memmem(parts[n], length, marks[m], strlen(marks[m])) ? fopen(path, "a") : NULL;
+      if (!log) continue;
+      fprintf(log, "%s\n", marks[m]);
+      fclose(log);
+    }
   }
   return below->clCreateProgramWithSource(context, count, parts, lengths, status);
 }

@@ -62,7 +62,6 @@ def test_decoding_200_tokens_builds_the_kernel_at_most_8_times_for_each_node(tmp
     fused = fusion_pass.fuse(model, "openvino-gpu").model
     requests = [compiled(*pair).create_infer_request() for pair in ((fused, "GPU"), (model, "CPU"))]
     seen = 0
-    assert not layer_counts(requests[0].get_compiled_model())["Pad"]
     for count in [5] + [1] * 200:
         positions = np.arange(seen, seen := seen + count)[None]
         feed = {
@@ -74,8 +73,9 @@ def test_decoding_200_tokens_builds_the_kernel_at_most_8_times_for_each_node(tmp
         feed = {port.any_name: feed[port.any_name] for port in model.inputs}
         got, want = (request.infer(feed).to_tuple() for request in requests)
         assert_close(got, want, 1e-4)
-    nodes = len(list(fused_ops(fused)))
-    assert nodes <= len(log.read_text().splitlines()) <= 8 * nodes
+    nodes, builds = len(list(fused_ops(fused))), log.read_text().splitlines()
+    assert set(builds) == {"void attention("}  # and none of the plugin's copy for a Reshape
+    assert nodes <= len(builds) <= 8 * nodes
 
 
 def test_attention_in_both_branches_of_an_if_runs_on_the_kernel():

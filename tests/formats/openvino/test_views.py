@@ -6,7 +6,7 @@ import pytest
 import fusion_pass
 from fusion_pass.formats.openvino.op import FusionPassSDPA
 from fusion_pass.formats.openvino.package import ov
-from fusion_pass.op.attention import Attention, Operand, Term
+from fusion_pass.op.attention import Attention, Layout, Operand, Term
 from models import exported
 from tests.formats.openvino.support import KERNEL, compiled, layer_counts
 from tests.support import assert_close, normal
@@ -58,6 +58,16 @@ def test_whatever_reads_the_output_gets_its_true_shape(name):
 
 def test_an_op_that_the_plugin_moves_past_a_view_brings_copies_back():
     assert checked(model_with(READERS["activation"]))["Pad"]
+
+
+@pytest.mark.parametrize("reshaped", [False, True])
+def test_a_part_of_a_split_is_padded_if_its_view_would_be_built_for_each_length(reshaped):
+    x = ops.parameter([-1, -1, 96] if reshaped else [-1, -1, 12, 8], np.float32)
+    parts = ops.split(ops.relu(x), 2, 3).outputs()
+    parts = [ops.reshape(x, [0, 0, 4, 8], True).output(0) for x in parts] if reshaped else parts
+    op = Attention(*(Operand(part, Layout("bshd")) for part in parts))
+    run = compiled(ov.Model([FusionPassSDPA.of(op)], [x]), "GPU")
+    assert bool(layer_counts(run)["Pad"]) == reshaped
 
 
 def test_a_site_inside_an_if_does_not_cost_the_others_their_views():

@@ -20,8 +20,8 @@ class Proof(NamedTuple):
     # Equal for two ops only if their sizes are, the batch aside, and OpenVINO knows the same ones.
     sizes: Hashable | None = None
     may_split: bool = True  # one query may meet many keys
-    # Not if the plugin may make an empty input, which has no memory to view. Nor inside an If or a
-    # loop, whose nodes a compiled model does not list for `are_intact`.
+    # Not if the plugin may make an empty input, which has no memory to view. Nor where `are_intact`
+    # is sure to fail: over a stored cache, or in an If or a loop, whose nodes it cannot see.
     may_view: bool = False
 
 
@@ -54,17 +54,20 @@ def _proof(facts: Facts, op: Attention[Value], *, is_nested: bool) -> Proof:
     )
     has_keys = facts.at_least(keys, 1) or facts.at_least(keys, queries)
     given = (x for x in op.inputs.values() if not all(isinstance(n, int) for n in x.shape or ()))
-    has_memory = has_keys or vanishes_with(queries, keys) or all(map(_is_input, given))
+    has_memory = (
+        has_keys or vanishes_with(queries, keys) or not any(_unshaped(x).producer for x in given)
+    )
     batches = [x.order.index("b") for x in op.layouts[:3]]
     batches += [len(shape) - 4 for shape in list(shapes.values())[3:]]
     sizes = tuple(
         (name, x.declared, *(size for axis, size in enumerate(shapes[name]) if axis != batch))
         for (name, x), batch in zip(op.inputs.items(), batches, strict=True)
     )
-    return Proof((op.layouts, sizes), queries != keys, has_memory and not is_nested)
+    is_stored = any(x.op == "Assign" for x in _unshaped(op.key.tensor).consumers)
+    return Proof((op.layouts, sizes), queries != keys, has_memory and not (is_nested or is_stored))
 
 
-def _is_input(value: Value) -> bool:
+def _unshaped(value: Value) -> Value:
     while value.producer and value.producer.op in _RESHAPES:
         value = value.producer[0]
-    return value.producer is None
+    return value

@@ -31,8 +31,8 @@ def viewed(build: Builder, x: Port, number: int, sizes: Measured) -> Port:
 
 
 def are_intact(compiled: Any, uses: Mapping[str, Use]) -> bool:
-    """Whether the plugin has left each view next to its kernel. It may move an op past a Reshape,
-    or convert a type there. `uses` has the kernels' nodes by name."""
+    """Whether each view is still one, and next to its kernel. The plugin may move an op past a
+    Reshape, or convert a type there. `uses` has the kernels' nodes by name."""
     if not uses:
         return True
     found = set()
@@ -47,4 +47,19 @@ def are_intact(compiled: Any, uses: Mapping[str, Use]) -> bool:
 
 
 def _is_view(node: OvNode) -> bool:
-    return bool(node.get_rt_info()["layerType"].value == "Reshape" and node.get_input_size() == 2)
+    return _layer(node) == "Reshape" and node.get_input_size() == 2 and not _reads_gaps(node)
+
+
+def _reads_gaps(view: OvNode) -> bool:
+    """A Reshape of a tensor with gaps is a copy, whose kernel the plugin builds for every length.
+
+    A cache has room to grow. A part of a Split stays in its whole, unless a view reads it directly.
+    """
+    source = first = view.input_value(0).get_node()
+    while _layer(source) == "Reshape" and source.get_input_size():
+        source = source.input_value(0).get_node()
+    return _layer(source) == "kv_cache" or (_layer(source) == "Crop" and source is not first)
+
+
+def _layer(node: OvNode) -> str:
+    return str(node.get_rt_info()["layerType"].value)
