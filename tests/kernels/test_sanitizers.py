@@ -40,7 +40,9 @@ def test_the_kernels_make_no_stray_access_and_have_no_undefined_behaviour(reques
     environment = os.environ | {
         "FUSION_PASS_LIBRARY": str(BUILD / "libfusion_pass.so"),
         "LD_PRELOAD": " ".join(map(str, preload)),
-        "ASAN_OPTIONS": "detect_leaks=0",  # Python and ONNX Runtime keep memory until exit
+        # Python and ONNX Runtime keep memory until exit. The second check is on from GCC 13, and
+        # moves local variables to memory that is not aligned for AVX-512.
+        "ASAN_OPTIONS": "detect_leaks=0:detect_stack_use_after_return=0",
         "CUDA_VISIBLE_DEVICES": "",  # NVIDIA's driver needs addresses that the sanitizer reserves
     }
     tests = [

@@ -3,7 +3,7 @@ import pytest
 
 import fusion_pass
 from fusion_pass.formats.onnx.op import precisions
-from fusion_pass.formats.onnx.sessions import Runner
+from fusion_pass.formats.onnx.sessions import CUDA, Runner, onnxruntime
 from fusion_pass.formats.onnx.verify.variants import widened
 from fusion_pass.kernels.library import loop_for
 from fusion_pass.op.precision import BOUNDS
@@ -35,7 +35,9 @@ def test_the_report_says_where_a_mode_is_computed_more_precisely():
         mode: fusion_pass.fuse(plain_attention(), softmax_precision=mode).report.notes
         for mode in BOUNDS
     }
-    assert not notes["fp32"] and not notes["fast"] and "products stay in fp32" in notes["fp16"][0]
+    assert not notes["fp32"] and "products stay in fp32" in notes["fp16"][0]
+    has_cuda = CUDA in onnxruntime().get_available_providers()
+    assert notes["fast"] == ["on CUDA, fast is the same as fp32"] * has_cuda
     assert bool(notes["bf16"]) == (loop_for("bf16") == "floats")
 
 

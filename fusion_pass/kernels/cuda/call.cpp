@@ -70,7 +70,7 @@ void take_step(Call& call, Job& job, const Overrides& overrides, Stream stream,
   }
   const bool is_inside = !step.slots && p.queries && p.keys && steps_itself(p);
   if (!is_inside) convert_cache(p, conversions, allocate);
-  job.step = {step};
+  job.step.rotation = step;
   job.step.key_scales = step.key_scales, job.step.value_scales = step.value_scales;
   job.step.rotates_queries =
       step.rotated && is_inside && variant_of(p, overrides, context).tiling.slice >= p.head_size;
