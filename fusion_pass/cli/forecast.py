@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
+from typing import NamedTuple
 
 from fusion_pass import folders, pipeline
-from fusion_pass.api import fuse_with
+from fusion_pass.api import Result, fuse_with
 from fusion_pass.cli.timing import accepted, medians, shapes_of
 from fusion_pass.errors import FusionPassError, ModelError, OptionError
 from fusion_pass.formats.onnx.load import load
 from fusion_pass.formats.onnx.profile import attention_share
 from fusion_pass.formats.onnx.sessions import Runner, names_cuda
 from fusion_pass.formats.pair import open_pair
-from fusion_pass.formats.sources import folder_of, is_openvino
+from fusion_pass.formats.sources import ModelSource, folder_of, is_openvino
 from fusion_pass.graph.view import Feed
 from fusion_pass.kernels.library import faster_modes
 from fusion_pass.pipeline import Options
@@ -46,6 +48,30 @@ class _Job:
     feed: Feed
     # For a step of decoding: the same inputs, with room in each past for the new token.
     with_room: Feed | None = None
+
+
+class _Choice(NamedTuple):
+    flags: str
+    options: Options
+    setting: Callable[[], AbstractContextManager[None]] = nullcontext
+
+
+class _Row(NamedTuple):
+    before: float
+    after: float
+    effect: str
+
+    def __str__(self) -> str:
+        times = f"{self.before * 1000:9.2f} to {self.after * 1000:8.2f} ms"
+        return f"{times}  {self.gain:5.2f}×  {self.effect:15}"
+
+    @property
+    def gain(self) -> float:
+        return self.before / self.after
+
+    def beats(self, other: _Row) -> bool:
+        """Noise in the original's time alone must not recommend an option."""
+        return self.gain >= other.gain * _WORTH_A_MENTION and self.after < other.after
 
 
 def forecast(model: Path, request: Request, progress: Progress) -> Iterator[str]:
@@ -83,6 +109,16 @@ class _Forecast:
         for job in self._jobs() if report.fused else ():
             yield from self._lines_of(job)
 
+    @cached_property
+    def _original(self) -> Run:
+        """Only one other session is open at a time, for a large model's sake."""
+        pair = open_pair(self._model, self._model, self._request.device)
+        return pair.at_full_speed(0, self._request.threads)[0]
+
+    @cached_property
+    def _fused(self) -> Result:
+        return fuse_with(self._model, self._plain, self._progress)
+
     def _jobs(self) -> list[_Job]:
         request, sampler, length = self._request, self._sampler, self._request.length
         if request.inputs:
@@ -99,10 +135,8 @@ class _Forecast:
         else:
             batch = request.batch or (_USUAL_BATCH if sampler.takes_mask else 1)
             is_padded = request.padded or request.batch is None
-            pair = open_pair(self._model, self._model, request.device)
-            run, _ = pair.at_full_speed(0, request.threads)
             trial = Trial(batch, length, "right" if is_padded else "none")
-            feed = accepted(run, sampler, trial, search=True)
+            feed = accepted(self._original, sampler, trial, search=True)
         return [_Job(f"Inputs {shapes_of(feed)}", feed)]
 
     def _lines_of(self, job: _Job) -> Iterator[str]:
@@ -114,62 +148,64 @@ class _Forecast:
             yield f"  Attention takes {share:.0%} of the original's time."
         if padding := self._sampler.padding_share(job.feed):
             yield f"  Padding takes about {padding:.0%} of it, which is its share of the tokens."
-        usual, row = self._timed(job, self._plain)
-        yield f"  {row}  fused"
-        if self._plain.target and "GPU" in (self._plain.device or ""):
-            yield from self._gpu_kernels(job, usual)
-            return
-        for flags, options in self._options(job, has_padding=padding > 0):
-            try:
-                gain, row = self._timed(job, replace(options, verify=False))
-            except FusionPassError as error:
-                yield f"  {flags} does not apply: {error}"
+        usual = self._timed(job, self._fused.model, self._plain)
+        yield f"  {usual}  fused"
+        # Which kernel is fastest depends on the GPU, so there each has a row.
+        on_gpu = bool(self._plain.target) and "GPU" in (self._plain.device or "")
+        better = {}
+        for choice in self._gpu_kernels() if on_gpu else self._options(job, padding > 0):
+            if isinstance(choice, str):
+                yield f"  {choice}"
                 continue
-            if gain >= usual * _WORTH_A_MENTION:
-                yield f"  {row}  with {flags}"
+            try:
+                with choice.setting():
+                    options = replace(choice.options, verify=False)
+                    fused = fuse_with(self._model, options, self._progress).model
+                    row = self._timed(job, fused, options)
+            except FusionPassError as error:
+                yield f"  {choice.flags} does not apply: {error}"
+                continue
+            if row.beats(usual):
+                better[choice.flags] = row.gain
+            if on_gpu or row.beats(usual):
+                yield f"  {row}  with {choice.flags}"
+        if on_gpu:
+            stock = "--target openvino, the stock op"
+            yield f"  Choose {max(better, key=better.__getitem__, default=stock)}."
 
-    def _gpu_kernels(self, job: _Job, stock_gain: float) -> Iterator[str]:
-        """Which is fastest depends on the GPU, so each has a row."""
+    def _gpu_kernels(self) -> Iterator[_Choice | str]:
         from fusion_pass.formats.openvino.devices import device_limits
         from fusion_pass.formats.openvino.gpu.device import PORTABLE, SUB_GROUPS, VARIANT, choosing
 
-        gains = {"--target openvino, the stock op": stock_gain * _WORTH_A_MENTION}
-        options = replace(self._plain, target="openvino-gpu", verify=False)
-        for variant in (PORTABLE, SUB_GROUPS):
-            how = "--target openvino-gpu"
-            if variant == SUB_GROUPS:
-                if not device_limits(self._plain.device or "GPU").sub_groups:
-                    yield "  This GPU lacks Intel's sub-groups, so we have no other variant."
-                    break
-                how += f", and {VARIANT}={variant} set where it is compiled"
-            try:
-                with choosing(variant):
-                    gains[how], row = self._timed(job, options)
-                yield f"  {row}  with {how}"
-            except FusionPassError as error:
-                yield f"  {how} does not apply: {error}"
-        yield f"  Choose {max(gains, key=gains.__getitem__)}."
+        flags, options = "--target openvino-gpu", replace(self._plain, target="openvino-gpu")
+        yield _Choice(flags, options, partial(choosing, PORTABLE))
+        if device_limits(self._plain.device or "GPU").sub_groups:
+            flags += f", and {VARIANT}={SUB_GROUPS} set where it is compiled"
+            yield _Choice(flags, options, partial(choosing, SUB_GROUPS))
+        else:
+            yield "This GPU lacks Intel's sub-groups, so we have no other variant."
 
-    def _options(self, job: _Job, *, has_padding: bool) -> Iterator[tuple[str, Options]]:
+    def _options(self, job: _Job, has_padding: bool) -> Iterator[_Choice]:
         own, flags = self._plain, ""
         if own.target:
             own = replace(own, target="openvino-cpu")
             flags = f"--target {own.target} "
-            yield flags.strip(), own
+            yield _Choice(flags.strip(), own)
         if has_padding:
-            yield f"{flags}--unspecified-padding", replace(own, unspecified_padding=True)
+            yield _Choice(f"{flags}--unspecified-padding", replace(own, unspecified_padding=True))
         if job.with_room and self._in_ort_on_cpu and not self._source_shares:
-            yield "--cache in-place", replace(own, cache="in-place")
+            yield _Choice("--cache in-place", replace(own, cache="in-place"))
         is_on_cpu = self._request.device in (None, "CPU")
         for mode in faster_modes() if is_on_cpu and not job.with_room else ():
-            yield f"{flags}--softmax-precision {mode}", replace(own, softmax_precision=mode)
+            yield _Choice(
+                f"{flags}--softmax-precision {mode}", replace(own, softmax_precision=mode)
+            )
 
-    def _timed(self, job: _Job, options: Options) -> tuple[float, str]:
-        """The gain and its row. Only two sessions are open at a time, for a large model's sake."""
-        request, fused = self._request, fuse_with(self._model, options, self._progress).model
+    def _timed(self, job: _Job, fused: ModelSource, options: Options) -> _Row:
+        request = self._request
         try:
-            pair = open_pair(self._model, fused, request.device)
-            (a, _), (b, _) = (pair.at_full_speed(which, request.threads) for which in (0, 1))
+            a = self._original
+            b, _ = open_pair(self._model, fused, request.device).at_full_speed(1, request.threads)
             moved = difference(b(job.feed), a(job.feed))
             entrants = [
                 self._entrant(a, job, shares=self._source_shares),
@@ -179,8 +215,7 @@ class _Forecast:
         except ModelError as error:
             raise ModelError(f"{self._model}: {error}") from error
         effect = "changes padding" if options.unspecified_padding else f"differs {moved:.1e}"
-        row = f"{before * 1000:9.2f} to {after * 1000:8.2f} ms  {before / after:5.2f}×  {effect:15}"
-        return before / after, row
+        return _Row(before, after, effect)
 
     def _entrant(self, run: Run, job: _Job, *, shares: bool) -> Callable[[], object]:
         if shares and job.with_room and self._in_ort_on_cpu and isinstance(run, Runner):

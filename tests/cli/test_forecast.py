@@ -39,7 +39,8 @@ def bench(monkeypatch, *arguments, options_take=1.0):
     def medians(entrants, runs, progress):
         for entrant in entrants:
             entrant()
-        return [4.0, 2.0 if seen[-1].verify else options_take]
+        is_plain = seen[-1].verify or not seen[-1].pack  # the latter was fused for the profile
+        return [4.0, 2.0 if is_plain else options_take]
 
     monkeypatch.setattr(forecast, "fuse_with", fuse)
     monkeypatch.setattr(forecast, "medians", medians)
@@ -69,6 +70,14 @@ def test_an_option_that_gains_nothing_is_not_offered(monkeypatch):
     onnx.save(exported.load(ENCODER), "model.onnx")
     text = bench(monkeypatch, "model.onnx", "--batch", 2, options_take=1.95)
     assert "2×16" in text and "fused" in text and "with --" not in text and "Padding" not in text
+
+
+def test_nor_is_one_that_only_met_a_slower_run_of_the_original(monkeypatch):
+    onnx.save(exported.load(ENCODER), "model.onnx")
+    times = iter([[4.0, 2.0]])
+    monkeypatch.setattr(forecast, "medians", lambda *_: next(times, [6.0, 2.1]))
+    done = command("bench", "model.onnx", "--length", 16)
+    assert "2.00×" in done.stdout and "with --" not in done.stdout
 
 
 def test_a_plain_decoder_is_timed_on_a_prompt_and_on_the_next_token(monkeypatch):
