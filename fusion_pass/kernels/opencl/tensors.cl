@@ -39,6 +39,9 @@
   (MOST(T, 0) * MOST(T, 1) * MOST(T, 2) * MOST(T, 3) < INT_MAX  \
        ? STEPS(uint, T, B, b, h, S, s, d, rows, columns)        \
        : STEPS(ulong, T, B, b, h, S, s, d, rows, columns))
+// From one row to the next. Unlike the place of the first, it is a constant even with VIEWS.
+#define PITCH(T, S) \
+  (DIM(T, S) == 1 ? 0 : (S < 1 ? MOST(T, 1) : 1) * (S < 2 ? MOST(T, 2) : 1) * MOST(T, 3))
 #define ALIGNED(T) (((DIM(T, 3) | BEFORE(T, 3) | AROUND(T, 3)) & 3) == 0)
 
 #define LOAD_char(p, at) (p)[at]
@@ -89,8 +92,9 @@ typedef struct {
 #define DEFINE_READER(name, n, B, H, S)                                                          \
   INLINE __global const INPUT##n##_TYPE *name##_row(const Task *task, int head, int row) {       \
     const int own = head / (HEADS / DIM(INPUT##n, H));                                           \
-    return task->input##n + OFFSET(INPUT##n, B, task->batch, own, S, WITHIN(row, ROWS_OF(n)), 0, \
-                                   ROWS_OF(n), DIM(INPUT##n, 3));                                \
+    return task->input##n +                                                                      \
+           OFFSET(INPUT##n, B, task->batch, own, S, 0, 0, ROWS_OF(n), DIM(INPUT##n, 3)) +        \
+           WITHIN(row, ROWS_OF(n)) * PITCH(INPUT##n, S);                                         \
   }                                                                                              \
   INLINE float4 name(const Task *task, int head, int row, int d) {                               \
     const int size = DIM(INPUT##n, 3);                                                           \
