@@ -1,5 +1,7 @@
 """Dynamic lengths in the GPU plugin: views in place of copies, wherever the plugin keeps them."""
 
+import gc
+
 import numpy as np
 import pytest
 
@@ -16,7 +18,7 @@ ops = ov.opset13
 HEADS = normal(1, 4, 1, 1)
 
 
-def model_with(after=lambda x: [x], before=lambda x: x, batch=-1):
+def model_with(after=lambda x: [ops.softmax(x, 3)], before=lambda x: x, batch=-1):
     x = ops.parameter([batch, 4, -1, 8], np.float32)
     operands = [Operand(before(ops.multiply(x, np.float32(n))).output(0)) for n in (1, 2, 3)]
     return ov.Model(after(FusionPassSDPA.of(Attention(*operands, scale=0.1))), [x])
@@ -66,8 +68,36 @@ def test_a_part_of_a_split_is_padded_if_its_view_would_be_built_for_each_length(
     parts = ops.split(ops.relu(x), 2, 3).outputs()
     parts = [ops.reshape(x, [0, 0, 4, 8], True).output(0) for x in parts] if reshaped else parts
     op = Attention(*(Operand(part, Layout("bshd")) for part in parts))
-    run = compiled(ov.Model([FusionPassSDPA.of(op)], [x]), "GPU")
+    run = compiled(ov.Model([ops.softmax(FusionPassSDPA.of(op), 3)], [x]), "GPU")
     assert bool(layer_counts(run)["Pad"]) == reshaped
+
+
+@pytest.mark.parametrize("side", ["input", "output"])
+@pytest.mark.sampled(1)
+def test_so_is_a_tensor_that_a_convolution_reads(side):
+    value = ops.tanh(x := ops.parameter([-1, 4, -1, 8], np.float32))
+    output = FusionPassSDPA.of(Attention(*[Operand(value.output(0))] * 3))
+    read = value if side == "input" else output
+    other = ops.convolution(read, normal(4, 4, 3, 3), [1, 1], [1, 1], [1, 1], [1, 1])
+    model = ov.Model([ops.softmax(output, 3), other], [x])
+    assert layer_counts(compiled(model, "GPU"))["Pad"]
+
+
+def test_two_requests_may_take_turns_when_the_site_makes_the_models_output():
+    model = model_with(lambda x: [x])
+    run, want = compiled(model, "GPU"), compiled(model)
+    requests = [run.create_infer_request() for _ in range(2)]
+    for which, length in ((0, 5), (1, 7), (0, 7)):
+        feed = [normal(1, 4, length, 8)]
+        assert_close(requests[which].infer(feed).to_tuple(), want(feed).to_tuple())
+
+
+def test_going_back_to_a_bucket_makes_no_new_op():
+    run, counts = compiled(model_with(), "GPU"), []
+    for length in (1, 5) * 3:
+        run([normal(1, 4, length, 8)])
+        counts.append(sum(type(x).__name__.startswith("FusionPassSDPA_") for x in gc.get_objects()))
+    assert counts[1] == counts[-1] > 0
 
 
 def test_a_site_inside_an_if_does_not_cost_the_others_their_views():
@@ -102,12 +132,22 @@ def test_no_keys_give_zeros_when_the_plugin_makes_them():
     np.testing.assert_array_equal(got, np.zeros((2, 4, 3, 8)))
 
 
+def test_no_keys_give_zeros_when_the_plugin_converts_their_mask():
+    query, keys = (ops.parameter([-1, 4, -1, 8], np.float32) for _ in range(2))
+    mask, given = ops.parameter([-1, 1, 1, -1], bool), Operand(keys.output(0))
+    terms = (Term(mask=mask.output(0), fill=-1e9),)
+    op = FusionPassSDPA.of(Attention(Operand(query.output(0)), given, given, terms=terms))
+    feed = [normal(2, 4, 3, 8), normal(2, 4, 0, 8), np.ones((2, 1, 1, 0), bool)]
+    got = compiled(ov.Model([op], [query, keys, mask]), "GPU")(feed)[0]
+    np.testing.assert_array_equal(got, np.zeros((2, 4, 3, 8)))
+
+
 def test_a_constant_may_come_before_a_view():
     x, mask = ops.parameter([-1, 4, -1, 8], np.float32), ops.parameter([-1, 1, 1, -1], np.float32)
     terms = (Term(bias=mask.output(0)),)
     op = Attention(*[Operand(x.output(0))] * 3, sinks=ops.constant(HEADS).output(0), terms=terms)
     model, feed = (
-        ov.Model([FusionPassSDPA.of(op)], [x, mask]),
+        ov.Model([ops.softmax(FusionPassSDPA.of(op), 3)], [x, mask]),
         [normal(2, 4, 5, 8), normal(2, 1, 1, 5)],
     )
     run = compiled(model, "GPU")

@@ -48,6 +48,17 @@ ov::PartialShape output_shape(const ov::Node& node, const Variant& variant) {
     else if (rows != 0 && (own == 0 || own.get_length() > rows.get_length()))
       rows = own;
   }
+  // The kernel cannot fail, and would read outside its tensors.
+  const ov::Dimension heads = size(0, 'h');
+  bool fits = size(0, 'd').compatible(size(1, 'd'));
+  for (std::size_t input = 1; input < node.get_input_size(); ++input) {
+    const ov::Dimension own = size(input, 'h'), entries = size(input, 'b');
+    if (input > 3)
+      fits &= (own == 1 || own.compatible(heads)) && (entries == 1 || entries.compatible(batch));
+    else if (input < 3 && own.is_static() && heads.is_static() && heads != 0)
+      fits &= own != 0 && heads.get_length() % own.get_length() == 0;
+  }
+  OPENVINO_ASSERT(fits, "the batches, heads or head sizes of an attention's inputs do not agree");
   if (variant.shares)
     return shares_shape({batch, size(0, 'h'), rows, size(2, 'd')}, size(1, 's'), variant.shares);
   std::vector<ov::Dimension> shape;

@@ -20,7 +20,7 @@ from fusion_pass.formats.openvino.gpu.buckets import (
 from fusion_pass.formats.openvino.gpu.proofs import Proofs
 from fusion_pass.formats.openvino.gpu.source import ACCEPTS, SIZES, Role, kernel_source, work_size
 from fusion_pass.formats.openvino.gpu.variant import Variant, op_class, share_count
-from fusion_pass.formats.openvino.gpu.views import Use, viewed
+from fusion_pass.formats.openvino.gpu.views import Use, copied, viewed
 from fusion_pass.formats.openvino.layouts import merge_heads, split_heads, with_four_axes
 from fusion_pass.formats.openvino.op import Sizes, expand, logical_sizes, output_sizes
 from fusion_pass.formats.openvino.package import OvModel, OvNode, Port
@@ -62,21 +62,24 @@ class Kernels:
 
         shape = output_sizes(plain.map(dimensions), padded=True)
         reshaped = tuple(map(_number, opened)) if views else ()
-        views_output = views and shape[2] is None
         inputs.insert(SIZES, sizes.table)
+        names = frozenset(inputs[n].get_node().get_friendly_name() for n in reshaped)
+        use = Use(names, views and shape[2] is None, proof.may_be_empty)
         is_split = proof.may_split and self._may_share(shape, plain)
         if is_split:
-            inputs.append(self._launch(build, plain, inputs, Role.FIRST, reshaped, False))
+            first = use._replace(output=False)
+            inputs.append(self._launch(build, plain, inputs, Role.FIRST, reshaped, first))
         role = Role.SECOND if is_split else Role.ALONE
-        output = self._launch(build, plain, inputs, role, reshaped, views_output)
+        output = self._launch(build, plain, inputs, role, reshaped, use)
         if not views:
             output = cut(build, output, plain.output.order.index("s"), sizes)
             return merge_heads(build, output, attention.output)
         # The views hide even the fixed sizes, which the rest of the model may need.
         known = [size or 0 for size in attention.output.stored(shape)]
         known[-1] = known[-1] or -bool(attention.output.merged_heads)
-        output = viewed(build, output, len(sizes.is_open), sizes) if views_output else output
-        return build("Reshape", output, build.constant(known))
+        output = viewed(build, output, len(sizes.is_open), sizes) if use.output else output
+        output = build("Reshape", output, build.constant(known))
+        return copied(build, output, len(sizes.is_open), sizes) if proof.is_output else output
 
     def _may_share(self, output: Sizes, op: Attention[Port]) -> bool:
         batch, heads, queries, _ = output
@@ -91,15 +94,15 @@ class Kernels:
         inputs: Sequence[Port],
         role: Role,
         reshaped: tuple[int, ...],
-        views_output: bool,
+        use: Use,
     ) -> Port:
         variant = self._variant(op, role, reshaped)
         if variant not in self.variants:
             self.variants[variant] = op_class(variant, self._nodes)
         # The plugin copies the node's name into the source, so it must be one of ours.
         output = build.named(self.variants[variant](inputs), "SDPA")
-        if names := frozenset(inputs[n].get_node().get_friendly_name() for n in reshaped):
-            self.uses[output.get_node().get_friendly_name()] = Use(names, views_output)
+        if reshaped:
+            self.uses[output.get_node().get_friendly_name()] = use
         return output
 
     def _variant(self, op: Attention[Port], role: Role, reshaped: tuple[int, ...]) -> Variant:

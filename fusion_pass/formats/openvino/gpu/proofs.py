@@ -9,8 +9,8 @@ from fusion_pass.formats.openvino.op import in_view
 from fusion_pass.formats.openvino.package import OvModel, Port
 from fusion_pass.formats.openvino.view.reader import read_view
 from fusion_pass.graph.names import IR_OP
-from fusion_pass.graph.shapes.facts import Facts, vanishes_with
-from fusion_pass.graph.view import Value
+from fusion_pass.graph.shapes.facts import vanishes_with
+from fusion_pass.graph.view import Node, Value
 from fusion_pass.op.attention import Attention
 
 _RESHAPES = ("Reshape", "Squeeze", "Unsqueeze")
@@ -23,15 +23,15 @@ class Proof(NamedTuple):
     # Not if the plugin may make an empty input, which has no memory to view. Nor where `are_intact`
     # is sure to fail: over a stored cache, or in an If or a loop, whose nodes it cannot see.
     may_view: bool = False
+    may_be_empty: bool = True  # K and V, while there are queries
+    is_output: bool = False  # the model's, but for its shape
 
 
 class Proofs:
     def __init__(self, model: OvModel) -> None:
         view = read_view(model)
         self._found = {
-            _key(x.handle.attention): _proof(
-                x.graph.facts, in_view(x), is_nested=x.graph is not view
-            )
+            _key(x.handle.attention): _proof(x, is_nested=x.graph is not view)
             for x in view.all_nodes()
             if x.op == IR_OP
         }
@@ -44,7 +44,8 @@ def _key(attention: Attention[Port]) -> Hashable:
     return attention.layouts, *attention.inputs.items()
 
 
-def _proof(facts: Facts, op: Attention[Value], *, is_nested: bool) -> Proof:
+def _proof(node: Node, *, is_nested: bool) -> Proof:
+    facts, op = node.graph.facts, in_view(node)
     shapes = {name: x.shape for name, x in op.inputs.items() if x.shape is not None}
     if len(shapes) < len(op.inputs):
         return Proof()
@@ -54,9 +55,8 @@ def _proof(facts: Facts, op: Attention[Value], *, is_nested: bool) -> Proof:
     )
     has_keys = facts.at_least(keys, 1) or facts.at_least(keys, queries)
     given = (x for x in op.inputs.values() if not all(isinstance(n, int) for n in x.shape or ()))
-    has_memory = (
-        has_keys or vanishes_with(queries, keys) or not any(_unshaped(x).producer for x in given)
-    )
+    may_be_empty = not (has_keys or vanishes_with(queries, keys))
+    has_memory = not may_be_empty or not any(_unshaped(x).producer for x in given)
     batches = [x.order.index("b") for x in op.layouts[:3]]
     batches += [len(shape) - 4 for shape in list(shapes.values())[3:]]
     sizes = tuple(
@@ -64,7 +64,15 @@ def _proof(facts: Facts, op: Attention[Value], *, is_nested: bool) -> Proof:
         for (name, x), batch in zip(op.inputs.items(), batches, strict=True)
     )
     is_stored = any(x.op == "Assign" for x in _unshaped(op.key.tensor).consumers)
-    return Proof((op.layouts, sizes), queries != keys, has_memory and not (is_nested or is_stored))
+    may_view = has_memory and not (is_nested or is_stored)
+    return Proof(
+        (op.layouts, sizes), queries != keys, may_view, may_be_empty, _is_output(node.output)
+    )
+
+
+def _is_output(value: Value) -> bool:
+    reshapes = (x for x in value.readers if x.op in _RESHAPES)
+    return value.is_output or any(_is_output(x.output) for x in reshapes)
 
 
 def _unshaped(value: Value) -> Value:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from threading import get_ident
 from typing import Any
 
+from fusion_pass.errors import ModelError
 from fusion_pass.formats.openvino.gpu.source import SHARE_EXTRA, Role, input_count
 from fusion_pass.formats.openvino.op import Sizes, logical_sizes, output_sizes, partial_shape
 from fusion_pass.formats.openvino.package import OvNode, Port, ov
@@ -48,13 +50,28 @@ def op_class(variant: Variant, instances: list[OvNode]) -> type:
     A bundle's extension.cpp has the same rules for the shapes.
     """
 
+    probes: dict[Hashable, OvNode] = {}
+
     def initialise(self: OvNode, inputs: Sequence[Port]) -> None:
         ov.Op.__init__(self, self, list(inputs))
-        instances.append(self)
+        if not _is_probe(inputs):
+            instances.append(self)
+
+    def clone(self: OvNode, inputs: Sequence[Port]) -> OvNode:
+        if not _is_probe(inputs):
+            return type(self)(inputs)
+        key = (
+            get_ident(),
+            *((x.get_element_type().to_string(), str(x.partial_shape)) for x in inputs),
+        )
+        if key not in probes:
+            probes[key] = type(self)(inputs)
+        return probes[key]
 
     def infer(self: OvNode) -> None:
         sizes = variant.attention.map(lambda number: dimensions(self.input(number)))
         shape = output_sizes(sizes, padded=True)
+        _require_fit(sizes, shape)
         if variant.role is Role.FIRST:
             keys = logical_sizes(sizes.key)[2]
             self.set_output_type(0, ov.Type.f32, _shares(shape, keys, variant.enough_shares))
@@ -62,8 +79,30 @@ def op_class(variant: Variant, instances: list[OvNode]) -> type:
             shape = sizes.output.stored(shape)
             self.set_output_type(0, self.get_input_element_type(0), partial_shape(shape))
 
-    members = {"__init__": initialise, "validate_and_infer_types": infer}
+    members = {
+        "__init__": initialise,
+        "validate_and_infer_types": infer,
+        "clone_with_new_inputs": clone,
+    }
     return type(ov.Op)(variant.name, (ov.Op,), members)  # type: ignore[no-any-return]
+
+
+def _is_probe(inputs: Sequence[Port]) -> bool:
+    """At each change of shapes, the plugin copies an op onto new Parameters to learn its output's.
+    OpenVINO never frees those copies, so each is used again."""
+    return all(isinstance(x.get_node(), ov.op.Parameter) for x in inputs)
+
+
+def _require_fit(sizes: Attention[Any], output: Sizes) -> None:
+    """The kernel cannot fail, and would read outside its tensors."""
+    query, key, value = map(logical_sizes, sizes.matrices)
+    others = [x for x in [*sizes.inputs.values()][3:] if x]
+    heads = query[1]
+    fit = [None in (query[3], key[3]) or query[3] == key[3]]
+    fit += [not heads or n is None or (n > 0 and heads % n == 0) for n in (key[1], value[1])]
+    fit += [output[n] is None or x[n] in (None, 1, output[n]) for x in others for n in (0, 1)]
+    if not all(fit):
+        raise ModelError("the batches, heads or head sizes of an attention's inputs do not agree")
 
 
 def _shares(output: Sizes, keys: int | None, enough: int) -> Any:
