@@ -19,6 +19,7 @@ _TYPES = {ours: theirs for theirs, ours in SAME_OPS.items()} | {
     "Expand": "Broadcast",
     "FloorDiv": "Divide",
     "Mod": "FloorMod",
+    "ScatterElements": "ScatterElementsUpdate",
 }
 _ATTRIBUTES: dict[str, dict[str, Any]] = {
     "Div": {"m_pythondiv": False},
@@ -64,7 +65,7 @@ class Builder:
             attributes = {"keep_dims": True}
         elif op == "Slice":
             inputs.insert(3, self.constant([1]))
-        elif op == "Gather":
+        elif op in ("Gather", "ScatterElements"):
             inputs.append(self.constant(attributes.pop("axis", 0)))
         elif op == "CumSum":
             attributes = {"exclusive": bool(attributes.get("exclusive")), "reverse": False}

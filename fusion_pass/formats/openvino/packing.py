@@ -55,11 +55,18 @@ def _apply(editor: Editor, plan: Plan) -> dict[int, Port]:
     editor.detach(early := plan.before_keep)
     writer.measure(plan.keep)
     editor.detach(plan.detached - early)
-    # A new node checks its inputs' shapes, so all are made while the model is still whole.
+    # A new node checks its inputs' shapes, so all are made while the model is still whole, and on
+    # stand-ins for the tensors that will be packed.
+    packed = (x.handle for placement in plan.region.nodes.values() for x in placement.outputs)
+    stand_ins = {port: _stand_in(port) for port in packed}
+    writer.moved |= stand_ins
     inputs = {place: writer.write(tensor) for place, tensor in plan.inputs.items()}
     outputs = {value.handle: writer.write(tensor) for value, tensor in plan.outputs.items()}
     masks = {value.handle: writer.write(mask) for value, mask in plan.real.items()}
     slots = writer.write(plan.slots)
+    for port, stand_in in stand_ins.items():
+        del writer.moved[port]
+        redirect(stand_in, port)
     for (node, index), new in inputs.items():
         _input(node, index).replace_source_output(new)
     for site in plan.sites:
@@ -77,6 +84,11 @@ def _apply(editor: Editor, plan: Plan) -> dict[int, Port]:
     for node, placement in plan.region.nodes.items():
         _free_of_sizes(editor, node, placement)
     return real
+
+
+def _stand_in(port: Port) -> Port:
+    shape = ov.PartialShape.dynamic(port.get_partial_shape().rank)
+    return ov.op.Parameter(port.get_element_type(), shape).output(0)
 
 
 def _input(node: Node, index: int) -> Port:

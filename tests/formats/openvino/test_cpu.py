@@ -28,6 +28,7 @@ from tests.formats.openvino.support import (
 from tests.kernels.cases import random_attention, random_indexed, random_packed, random_step
 from tests.kernels.harness import error_bound
 from tests.passes.support import FEEDS, notes, packed_sites
+from tests.passes.test_packing import HEADS, RIGHT
 from tests.support import accepted_feed, assert_close, normal, run
 
 X = {"x": normal(2, 70, 32)}
@@ -85,6 +86,16 @@ def test_packing_keeps_the_real_tokens_under_any_padding(tmp_path, pooled):
         assert_close([own(feed)[0]], [want], 2e-5)
 
 
+@pytest.mark.parametrize("name", HEADS)
+@pytest.mark.parametrize("sizes", [("b", "n"), (3, 9)])
+def test_each_head_packs_with_open_and_with_fixed_sizes(name, sizes):
+    e = Encoder(sizes=sizes)
+    source = e.net.model(HEADS[name][0](e))
+    result = fusion_pass.fuse(source, CPU_TARGET, verify=False)
+    assert packed_sites(result) == 2
+    assert_close(compiled(result.model)(RIGHT).to_tuple(), run(source, RIGHT), 2e-5)
+
+
 @pytest.mark.parametrize("mode", ["fast", "bf16", "int8"])
 def test_a_mode_reaches_the_kernel(mode):
     result = fusion_pass.fuse(ov_nets.projected(), CPU_TARGET, mode)
@@ -100,6 +111,16 @@ def test_the_three_projections_become_one_unless_another_node_reads_one():
         [next(x for x in source.get_ordered_ops() if x.get_type_name() == "MatMul").output(0)]
     )
     assert type_counts(fusion_pass.fuse(source, CPU_TARGET).model)["MatMul"] == 3
+
+
+def test_joined_weights_stay_compressed(tmp_path):
+    ov.save_model(ov_nets.projected(), source := tmp_path / "a.xml")
+    fusion_pass.fuse(source, CPU_TARGET).save(fused := tmp_path / "b.xml")
+    own = compiled(fused)
+    layers = own.get_runtime_model().get_ops()
+    (product,) = (x for x in layers if x.get_rt_info()["layerType"].astype(str) == "FullyConnected")
+    assert product.get_input_element_type(1) == ov.Type.f16
+    assert_close(own(X).to_tuple(), compiled(source, SNIPPETS_MODE="DISABLE")(X).to_tuple())
 
 
 def test_a_users_own_core_runs_it_from_a_file_and_from_its_cache(tmp_path):

@@ -7,7 +7,6 @@ import os
 import shlex
 import subprocess
 import tempfile
-from functools import cache
 from pathlib import Path
 
 from fusion_pass.errors import MissingRuntimeError, brief
@@ -29,7 +28,6 @@ def _cache_folder() -> Path:
     return Path(os.environ.get("FUSION_PASS_CACHE") or Path(caches, "fusion-pass"))
 
 
-@cache
 def _built(library: str, folder: Path, compiler: str) -> Path:
     home = Path(ov.__file__).parent
     facts = [str(x).encode() for x in (ov.get_version(), home, library)]
@@ -60,14 +58,11 @@ def _compile(compiler: str, home: Path, library: str, output: Path) -> None:
     flags = ["-std=c++17", "-O1", "-shared", "-fPIC", "-fvisibility=hidden", "-w", "-s"]
     flags += ["-DIMPLEMENT_OPENVINO_EXTENSION_API", "-DOV_THREAD=OV_THREAD_TBB", "-Wl,-z,defs"]
     flags += ["-Xlinker", "-rpath", "-Xlinker", str(home / "libs"), f"-I{home / 'include'}"]
-    command = [
-        *shlex.split(compiler),
-        *flags,
-        *map(str, (SOURCES[0], *linked, library, "-o", output)),
-    ]
+    flags += map(str, (SOURCES[0], *linked, library, "-o", output))
     try:
+        command = [*shlex.split(compiler), *flags]
         done = subprocess.run(command, capture_output=True, text=True, errors="replace")
-    except OSError as error:
+    except (OSError, ValueError) as error:
         raise MissingRuntimeError(
             f'{needs} a C++17 compiler, but "{compiler}" does not start; install g++, or set CXX'
         ) from error

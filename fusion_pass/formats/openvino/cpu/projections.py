@@ -10,6 +10,8 @@ from dataclasses import replace
 from itertools import accumulate
 from typing import NamedTuple
 
+import numpy as np
+
 from fusion_pass.formats.openvino.builder import Builder
 from fusion_pass.formats.openvino.op import FusionPassSDPA
 from fusion_pass.formats.openvino.package import OvModel, Port, ov
@@ -41,11 +43,14 @@ def join_projections(model: OvModel) -> None:
 def _join(op: FusionPassSDPA, build: Builder, readers: Counter[Port]) -> None:
     attention = op.attention
     parts = [part for x in attention.matrices if (part := _projection(x, readers))]
-    kinds = {(*part[:3], part.bias and len(part.bias.get_shape())) for part in parts}
+    kinds = {
+        (*part[:3], _stored_type(part.weights), part.bias and len(part.bias.get_shape()))
+        for part in parts
+    }
     if len(parts) < 3 or len(kinds) > 1:
         return
     source, is_transposed, *_, bias = parts[0]
-    weights = build("Concat", *(part.weights for part in parts), axis=0 if is_transposed else 1)
+    weights = _joined(build, [part.weights for part in parts], axis=0 if is_transposed else 1)
     joined = build("MatMul", source, weights, transpose_a=False, transpose_b=is_transposed)
     if bias:
         joined = build("Add", joined, build("Concat", *(part.bias for part in parts), axis=-1))
@@ -55,6 +60,26 @@ def _join(op: FusionPassSDPA, build: Builder, readers: Counter[Port]) -> None:
         for first, count in zip(accumulate([0, *counts]), counts, strict=False)
     )
     op.become(replace(attention, query=query, key=key, value=value))
+
+
+def _joined(build: Builder, weights: list[Port], axis: int) -> Port:
+    """The plugin keeps weights in 16 bits only if their Convert comes straight after a Constant,
+    and has a mark that Python cannot set. So the first one's is used again."""
+    if (first := weights[0].get_node()).get_type_name() != "Convert":
+        return build("Concat", *weights, axis=axis)
+    parts = [x.get_node().input_value(0).get_node() for x in weights]
+    data = np.concatenate([part.data for part in parts], axis)
+    stored = ov.op.Constant(
+        ov.Tensor(data, data.shape, parts[0].get_element_type()), shared_memory=False
+    )
+    first.input(0).replace_source_output(build.named(stored, "Constant"))
+    first.validate_and_infer_types()
+    return weights[0]
+
+
+def _stored_type(weights: Port) -> str:
+    constant = stored_constant(weights.get_node())
+    return str(constant and constant.get_element_type())
 
 
 def _projection(x: Operand[Port], readers: Counter[Port]) -> _Projection | None:
@@ -67,6 +92,8 @@ def _projection(x: Operand[Port], readers: Counter[Port]) -> _Projection | None:
         return None
     (source, weights), flags = product.input_values(), product.get_attributes()
     if flags["transpose_a"] or not _is_stored(weights) or len(weights.get_shape()) != 2:
+        return None
+    if readers[weights] > 1:  # they would be stored twice
         return None
     width = weights.get_shape()[0 if flags["transpose_b"] else 1]
     if bias and not (_is_stored(bias) and [*bias.get_shape()] in ([width], [1, 1, width])):

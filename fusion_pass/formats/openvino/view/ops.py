@@ -35,6 +35,7 @@ SAME_OPS = {
     for name in (
         *("Abs", "Add", "Concat", "Cos", "CumSum", "Einsum", "Equal", "Erf", "Exp", "Floor"),
         *("GatherND", "Gelu", "Greater", "Identity", "IsNaN", "Less", "Log", "NotEqual", "Relu"),
+        "GatherElements",
         *("Sigmoid", "Sin", "Softmax", "Sqrt", "Tanh", "Transpose", "Unsqueeze", "IsInf"),
     )
 }
