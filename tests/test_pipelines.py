@@ -149,3 +149,13 @@ def test_an_inlined_body_is_reported_and_fused_again(tmp_path, name):
     assert [x.dense for x in again.report.sites] == [x.dense for x in first.report.sites]
     feed = accepted_feed(source, Trial(2, 11, "right"))
     assert_close(run(again.model, feed), run(source, feed), 1e-4)
+
+
+def test_an_inlined_guard_is_not_taken_for_a_padding_mask(tmp_path):
+    fusion_pass.fuse(exported.load("mpnet.torchscript.eager.tf4"), verify=False).save(
+        tmp_path / "a"
+    )
+    resave(tmp_path / "a", tmp_path / "inlined.onnx")
+    again = fusion_pass.fuse(tmp_path / "inlined.onnx")
+    assert "still computes the padded tokens" in " ".join(again.report.notes)
+    assert not any(site.packed for site in again.report.sites)

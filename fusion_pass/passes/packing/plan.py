@@ -34,9 +34,15 @@ class Plan:
     detached: set[Node] = field(default_factory=set)
 
     @property
+    def read_by_keep(self) -> set[Value]:
+        """For their data, or for a size."""
+        sizes = (size for part in self.keep.walk() for size in (*part.shape, part.amount))
+        return {*self.keep.values(), *(x for size in sizes for x in sources(size))}
+
+    @property
     def before_keep(self) -> set[Node]:
         """Those of them that `keep` may depend on."""
-        needed = upstream(self.keep.values(), through_shapes=True)
+        needed = upstream(self.read_by_keep, through_shapes=True)
         return {node for node in self.detached if node.output in needed}
 
 
@@ -98,6 +104,5 @@ def _detach(graph: Graph, plan: Plan) -> None:
                 raise Unknown(f"{node} needs the padded tensor")
         if node in plan.region.nodes or not later.isdisjoint(reads):
             later.update(node.outputs)
-    sizes = tuple(size for part in plan.keep.walk() for size in (*part.shape, part.amount))
-    if not later.isdisjoint({*plan.keep.values(), *(x for size in sizes for x in sources(size))}):
+    if not later.isdisjoint(plan.read_by_keep):
         raise Unknown("which tokens are needed is known only after the attention")

@@ -58,7 +58,9 @@ def _times_a_mask(x: Reading) -> Recipe:
 
 @reads("Where")
 def _chosen_by_a_mask(x: Reading) -> Recipe:
-    if not x.index:
+    # A guard for the rows that see no key, as in our op's body, passes nearly every token.
+    origins = (value.producer for value in upstream([x.node[0]]))
+    if not x.index or any(node and node.op == "ReduceMax" for node in origins):
         raise Unknown
     condition = place(x.node, x.node[x.index], x.tokens).inputs[0]
     return _where(x, x.node[0], condition, is_zero=x.index == 2)
