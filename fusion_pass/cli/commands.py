@@ -13,7 +13,8 @@ from fusion_pass.api import fuse_with
 from fusion_pass.bundle import make_bundle
 from fusion_pass.cli.comparison import verify_pair
 from fusion_pass.cli.doctor import examine
-from fusion_pass.cli.forecast import Request, forecast
+from fusion_pass.cli.forecast import forecast
+from fusion_pass.cli.jobs import Request
 from fusion_pass.cli.parameters import (
     Cache,
     Device,
@@ -327,13 +328,15 @@ def _time(
 def _require_all(model: Path, options: pipeline.Options, report: Report) -> None:
     """A model that a folder keeps as it is counts too."""
     causes = [
-        f"{site.name} is left alone: {site.reason}" for site in report.sites if not site.fused
+        f"{site.name} in {part.model} is left alone: {site.reason}"
+        for part in report.models or [report]
+        for site in part.sites
+        if not site.fused
     ]
     causes += folders.chosen_models(model, options)[1] if folder_of(model) else []
     if causes:
-        more = f" (and {len(causes) - 1} more; `fusion-pass inspect` lists them)" * (
-            len(causes) > 1
-        )
+        command = "fusion-pass inspect" + f" --target {options.target}" * bool(options.target)
+        more = f" (and {len(causes) - 1} more; `{command}` lists them)" * (len(causes) > 1)
         raise failure(f"nothing was written, since {causes[0]}{more}", NOT_ALL_FUSED)
 
 

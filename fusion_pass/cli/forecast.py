@@ -4,50 +4,28 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple
 
 from fusion_pass import folders, pipeline
 from fusion_pass.api import Result, fuse_with
-from fusion_pass.cli.timing import accepted, medians, shapes_of
+from fusion_pass.cli.jobs import Job, Request, jobs_for
+from fusion_pass.cli.timing import medians
 from fusion_pass.errors import FusionPassError, ModelError, OptionError
 from fusion_pass.formats.onnx.load import load
 from fusion_pass.formats.onnx.profile import attention_share
 from fusion_pass.formats.onnx.sessions import Runner, names_cuda
 from fusion_pass.formats.pair import open_pair
 from fusion_pass.formats.sources import ModelSource, folder_of, is_openvino
-from fusion_pass.graph.view import Feed
 from fusion_pass.kernels.library import faster_modes
 from fusion_pass.pipeline import Options
 from fusion_pass.progress import Progress
 from fusion_pass.verify.compare import difference
-from fusion_pass.verify.given import read_inputs
-from fusion_pass.verify.samples import Sampler, Trial
 from fusion_pass.verify.subject import Run
 
-_USUAL_BATCH = 8
 _WORTH_A_MENTION = 1.05  # times the plain fusion's gain; less may be noise
-
-
-@dataclass(frozen=True)
-class Request:
-    inputs: Path | None
-    batch: int | None  # None: a padded batch for a model that takes a mask, or else 1
-    length: int
-    padded: bool
-    threads: int
-    runs: int
-    device: str | None
-
-
-@dataclass(frozen=True)
-class _Job:
-    title: str
-    feed: Feed
-    # For a step of decoding: the same inputs, with room in each past for the new token.
-    with_room: Feed | None = None
 
 
 class _Choice(NamedTuple):
@@ -75,7 +53,7 @@ class _Row(NamedTuple):
 
 
 def forecast(model: Path, request: Request, progress: Progress) -> Iterator[str]:
-    """The lines to print."""
+    """The lines to print. In a folder, a model that fails does not stop the others."""
     if not folder_of(model):
         yield from _Forecast(model, request, progress).lines()
         return
@@ -83,8 +61,14 @@ def forecast(model: Path, request: Request, progress: Progress) -> Iterator[str]
     if request.inputs and len(names) > 1:
         raise OptionError(f"{model}: holds {len(names)} models, and inputs fit only one")
     yield from (f"Note: {note}." for note in notes)
+    failures = []
     for name in names:
-        yield from _Forecast(model / name, request, progress).lines()
+        try:
+            yield from _Forecast(model / name, request, progress).lines()
+        except ModelError as error:
+            failures.append(str(error))
+    if failures:
+        raise ModelError("; ".join(failures))
 
 
 class _Forecast:
@@ -94,9 +78,10 @@ class _Forecast:
         in_openvino = is_openvino(model) or device is not None
         self._plain = Options("openvino" if in_openvino else None, device=device)
         self._in_ort_on_cpu = not in_openvino and request.device is None
-        self._analysis = analysis = pipeline.analyse(model, progress, self._plain)
-        self._sampler = Sampler(analysis.view, analysis.sites)
-        sites = [site for site in analysis.sites if site.caches]
+        # Our own op takes the most sites, and tells which inputs are a cache.
+        own = Options("openvino-cpu" if in_openvino else None)
+        self._analysis = pipeline.analyse(model, progress, own)
+        sites = [site for site in self._analysis.sites if site.caches]
         self._presents = {a.name: b.name for site in sites for a, b in site.caches.items()}
         self._source_shares = all(site.attention.extent for site in sites)
 
@@ -106,54 +91,46 @@ class _Forecast:
         yield from (f"Note: {note}." for note in report.notes)
         if report.fused < len(report.sites):
             yield "`fusion-pass inspect` says why a site is left alone."
-        for job in self._jobs() if report.fused else ():
+        if self._analysis.draft.fused_already:
+            yield "`fusion-pass bench ORIGINAL FUSED` times a fused model against its original."
+        if not report.fused:
+            return
+        try:
+            run, platform = self._original
+            jobs, note = jobs_for(self._analysis, run, self._request)
+        except ModelError as error:
+            raise ModelError(f"{self._model}: {error}") from error
+        yield from [f"Note: {note}."] if note else []
+        yield f"{platform}. Medians of {self._request.runs} runs."
+        for job in jobs:
             yield from self._lines_of(job)
 
     @cached_property
-    def _original(self) -> Run:
+    def _original(self) -> tuple[Run, str]:
         """Only one other session is open at a time, for a large model's sake."""
         pair = open_pair(self._model, self._model, self._request.device)
-        return pair.at_full_speed(0, self._request.threads)[0]
+        return pair.at_full_speed(0, self._request.threads)
 
     @cached_property
     def _fused(self) -> Result:
         return fuse_with(self._model, self._plain, self._progress)
 
-    def _jobs(self) -> list[_Job]:
-        request, sampler, length = self._request, self._sampler, self._request.length
-        if request.inputs:
-            feed = read_inputs(request.inputs, self._analysis.view)[0]
-        elif self._presents and request.batch is None:
-            prompt, step, with_room = (
-                sampler.feed(sampler.step(*sizes), sampler.inputs)
-                for sizes in ((length, 0, 0), (1, length, length), (1, length, length + 1))
-            )
-            return [
-                _Job(f"A prompt of {length} tokens", prompt),
-                _Job("The next token", step, with_room),
-            ]
-        else:
-            batch = request.batch or (_USUAL_BATCH if sampler.takes_mask else 1)
-            is_padded = request.padded or request.batch is None
-            trial = Trial(batch, length, "right" if is_padded else "none")
-            feed = accepted(self._original, sampler, trial, search=True)
-        return [_Job(f"Inputs {shapes_of(feed)}", feed)]
-
-    def _lines_of(self, job: _Job) -> Iterator[str]:
-        yield f"{job.title}, medians of {self._request.runs} runs:"
+    def _lines_of(self, job: Job) -> Iterator[str]:
+        yield f"{job.title}:"
         if self._in_ort_on_cpu:
             unpacked = fuse_with(self._model, Options(verify=False, pack=False)).model
             self._progress("Profiling", 0, 0)
             share = attention_share(load(self._model), unpacked, job.feed, self._request.threads)
             yield f"  Attention takes {share:.0%} of the original's time."
-        if padding := self._sampler.padding_share(job.feed):
-            yield f"  Padding takes about {padding:.0%} of it, which is its share of the tokens."
+        if job.padding:
+            yield f"  Padding takes about {job.padding:.0%} of it, its share of the tokens."
         usual = self._timed(job, self._fused.model, self._plain)
-        yield f"  {usual}  fused"
+        count = self._fused.report.fused
+        yield f"  {usual}  fused" + f", at {count} sites" * (count < self._analysis.report.fused)
         # Which kernel is fastest depends on the GPU, so there each has a row.
         on_gpu = bool(self._plain.target) and "GPU" in (self._plain.device or "")
         better = {}
-        for choice in self._gpu_kernels() if on_gpu else self._options(job, padding > 0):
+        for choice in self._gpu_kernels() if on_gpu else self._options(job):
             if isinstance(choice, str):
                 yield f"  {choice}"
                 continue
@@ -185,13 +162,13 @@ class _Forecast:
         else:
             yield "This GPU lacks Intel's sub-groups, so we have no other variant."
 
-    def _options(self, job: _Job, has_padding: bool) -> Iterator[_Choice]:
+    def _options(self, job: Job) -> Iterator[_Choice]:
         own, flags = self._plain, ""
         if own.target:
             own = replace(own, target="openvino-cpu")
             flags = f"--target {own.target} "
             yield _Choice(flags.strip(), own)
-        if has_padding:
+        if job.padding:
             yield _Choice(f"{flags}--unspecified-padding", replace(own, unspecified_padding=True))
         if job.with_room and self._in_ort_on_cpu and not self._source_shares:
             yield _Choice("--cache in-place", replace(own, cache="in-place"))
@@ -201,10 +178,10 @@ class _Forecast:
                 f"{flags}--softmax-precision {mode}", replace(own, softmax_precision=mode)
             )
 
-    def _timed(self, job: _Job, fused: ModelSource, options: Options) -> _Row:
+    def _timed(self, job: Job, fused: ModelSource, options: Options) -> _Row:
         request = self._request
         try:
-            a = self._original
+            a, _ = self._original
             b, _ = open_pair(self._model, fused, request.device).at_full_speed(1, request.threads)
             moved = difference(b(job.feed), a(job.feed))
             entrants = [
@@ -217,7 +194,7 @@ class _Forecast:
         effect = "changes padding" if options.unspecified_padding else f"differs {moved:.1e}"
         return _Row(before, after, effect)
 
-    def _entrant(self, run: Run, job: _Job, *, shares: bool) -> Callable[[], object]:
+    def _entrant(self, run: Run, job: Job, *, shares: bool) -> Callable[[], object]:
         if shares and job.with_room and self._in_ort_on_cpu and isinstance(run, Runner):
             return run.in_place(self._presents, job.with_room)
         return partial(run, job.feed)

@@ -56,6 +56,7 @@ class Sampler:
         self._graph = graph
         sites = list(sites)
         self._keys = {n for site in sites for n in _key_counts(site) if n != 1}
+        self._foreign = _foreign_lengths(graph.facts, sites)
         biases = (term.bias for site in sites for term in site.attention.terms)
         self._biases = {value for bias in biases if bias for value in bias.values()}
         self._tables = {value: table_size(value) for value in self.inputs}
@@ -102,10 +103,17 @@ class Sampler:
                     tried.append(guess.known)
                     yield guess
 
-    def step(self, new: int, before: int, rows: int) -> Sample:
-        """One sequence's next tokens, with a past of so many rows."""
-        sample = self._with_past(Trial(1, new, "none"), self._graph.facts, new, rows, before + new)
-        return replace(sample, before=before)
+    def step(self, new: int, before: int, rows: int, others: int | None = None) -> Sample:
+        """One sequence's next tokens, with a past of so many rows. `others` is the length of what
+        sites without a cache attend to, such as an encoder's output."""
+        facts = self._graph.facts
+        sample = self._with_past(Trial(1, new, "none"), facts, new, rows, before + new)
+        known = dict(sample.known)
+        for group in self._groups(facts, by_name=True) if others else ():
+            sizes = {facts.resolve((x.shape or ())[axis]) for x, axis in group}
+            if not sizes.isdisjoint(self._foreign) and self._past_axes.isdisjoint(group):
+                known |= _known([(group, others or new)])
+        return replace(sample, known=known, before=before)
 
     def _with_past(self, trial: Trial, facts: Facts, new: int, rows: int, total: int) -> Sample:
         groups = self._groups(facts, by_name=True)
@@ -156,7 +164,9 @@ class Sampler:
             yield sample(trial.batch, apart, sum(apart) or n)
         yield sample(trial.batch, [n] * count, 2 * n)
         yield sample(trial.batch, [n] * count, n)
-        yield sample(trial.batch, [1] + [n] * count, n + 1)
+        # Without a past, this step of decoding would be just one token.
+        if search or any(len(x.shape or ()) > 2 for group in lengths[1:] for x, _ in group):
+            yield sample(trial.batch, [1] + [n] * count, n + 1)
         if not search:
             return
         for size in (*range(n, _LONGEST), *range(n, 0, -1)):
@@ -211,7 +221,9 @@ class Sampler:
                 )
             return data
         if value.dtype == BOOL:
-            return np.full(shape, trial.padding != "left")
+            # A flag may choose the branch that reads the cache, which a prompt does not have.
+            is_off = sample.before == 0 and np.prod(shape) == 1
+            return np.full(shape, trial.padding != "left" and not is_off)
         reorders = any(n.op == "Gather" and n.optional(1) is value for n in value.readers)
         if len(shape) == 1 and shape[0] == trial.batch and not reorders:
             return np.asarray(_padding((trial.batch, trial.length), trial.padding).sum(axis=1))
@@ -225,6 +237,16 @@ def _known(chosen: Iterable[tuple[Group, int]]) -> dict[Symbol, int]:
         for value, axis in group
         for symbol in symbols_in((value.shape or ())[axis])
     }
+
+
+def _foreign_lengths(facts: Facts, sites: Iterable[Site]) -> set[Size]:
+    """Those of cross-attention's keys and of their masks."""
+    keys, queries = set[Size](), set[Size]()
+    for site in sites:
+        query = site.attention.query
+        queries.add(facts.resolve(query.tensor.shape[query.layout.order.index("s")]))
+        keys.update(() if site.caches else map(facts.resolve, _key_counts(site)))
+    return keys - queries
 
 
 def _key_counts(site: Site) -> list[Size]:

@@ -8,7 +8,9 @@ import onnx
 import pytest
 
 import fusion_pass
+from fusion_pass import pipeline
 from fusion_pass.cli import forecast
+from fusion_pass.cli.jobs import Request, jobs_for
 from fusion_pass.formats.onnx.profile import attention_share
 from fusion_pass.formats.openvino import compile as ov_compile
 from fusion_pass.formats.openvino import devices
@@ -44,7 +46,7 @@ def bench(monkeypatch, *arguments, options_take=1.0):
 
     monkeypatch.setattr(forecast, "fuse_with", fuse)
     monkeypatch.setattr(forecast, "medians", medians)
-    done = command("bench", *arguments, "--length", 16)
+    done = command("bench", "--length", 16, *arguments)
     assert done.exit_code == 0, done.output
     return done.stdout
 
@@ -64,6 +66,19 @@ def test_an_encoder_gets_a_padded_batch_and_the_options_that_gain(folder, monkey
 def test_a_model_that_takes_one_size_of_image_gets_that_size(monkeypatch):
     onnx.save(exported.load("beit.torchscript.sdpa.tf4"), "model.onnx")
     assert re.search(r"2.00×  differs \S+ +fused", bench(monkeypatch, "model.onnx"))
+
+
+@pytest.mark.parametrize("name", [ENCODER, "gpt2.torchscript.eager.past.tf4"])
+def test_a_length_that_the_model_rejects_is_halved_with_a_note(monkeypatch, name):
+    onnx.save(exported.load(name), "model.onnx")
+    text = bench(monkeypatch, "model.onnx", "--length", 192)
+    assert "rejects --length 192" in text and re.search(r"8×96|prompt of 96", text)
+
+
+def test_two_models_are_not_timed_on_one_token_in_place_of_too_many():
+    onnx.save(exported.load(ENCODER), "model.onnx")
+    done = command("bench", "model.onnx", "model.onnx", "--length", 192)
+    assert done.exit_code == 2 and "try another --length" in " ".join(done.output.split())
 
 
 def test_an_option_that_gains_nothing_is_not_offered(monkeypatch):
@@ -87,6 +102,19 @@ def test_a_plain_decoder_is_timed_on_a_prompt_and_on_the_next_token(monkeypatch)
     assert float(re.search(r"differs (\S+) +with --cache in-place", step)[1]) < 1e-5
 
 
+def test_in_the_next_token_cross_attention_has_all_the_encoders_rows():
+    model = exported.load("llama.torchscript.sdpa.past.tf4")
+    net = Net(opset=model.opset_import[0].version)
+    query, keys = net.input("query", [1, 2, 1, 8]), net.input("memory", [1, 2, "rows", 8])
+    cross = net.model(net.attention(query, keys, keys))
+    cross = onnx.shape_inference.infer_shapes(cross)
+    cross.ir_version = model.ir_version
+    analysis = pipeline.analyse(onnx.compose.merge_models(model, cross, [], prefix2="x_"))
+    request = Request(None, None, 16, False, 0, 1, None)
+    (_, step), _ = jobs_for(analysis, lambda feed: {}, request)
+    assert (step.feed["input_ids"].shape[1], step.feed["x_memory"].shape[2]) == (1, 16)
+
+
 def test_each_model_of_a_folder_is_timed(folder, monkeypatch):
     (folder / "all").mkdir()
     net = Net()
@@ -103,6 +131,15 @@ def test_for_ir_our_own_target_is_an_option(monkeypatch):
     text = bench(monkeypatch, "model.xml")
     assert "with --target openvino-cpu\n" in text
     assert "with --target openvino-cpu --unspecified-padding" in text
+
+
+def test_in_openvino_a_decoder_generates_even_if_the_stock_op_takes_no_site(monkeypatch):
+    onnx.save(exported.load("gemma2.dynamo.eager.tf5"), "capped.onnx")
+    text = bench(monkeypatch, "capped.onnx", "--device", "CPU", "--batch", 1)
+    assert "fused, at 0 sites" in text and "with --target openvino-cpu\n" in text
+    assert "OpenVINO on CPU in " in text
+    onnx.save(exported.load("llama.torchscript.sdpa.past.tf4"), "model.onnx")
+    assert "The next token" in bench(monkeypatch, "model.onnx", "--device", "CPU")
 
 
 @pytest.mark.gpu
