@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 DEV := dev,genai
 OPENCL := build/opencl
-PYTEST := PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pytest -n auto --dist worksteal
+PYTEST := OPENBLAS_NUM_THREADS=1 PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pytest -n auto --dist worksteal
 KERNELS := $(shell find fusion_pass/kernels -name '*.cpp' -o -name '*.h' -o -name '*.cuh')
 OTHER_C := $(shell find fusion_pass/bundle tools -name '*.cpp' -o -name '*.[ch]')
 

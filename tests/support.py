@@ -28,6 +28,9 @@ def session(model, *, library=True, optimize=False, reuse=True, **settings):
     """Without `reuse`, the runtime trusts no axis name to share a buffer between two tensors."""
     options = onnxruntime.SessionOptions()
     options.log_severity_level, options.enable_mem_reuse = 4, reuse
+    options.add_session_config_entry(
+        "session.intra_op.allow_spinning", "0"
+    )  # other tests need the core
     for name, value in settings.items():
         setattr(options, name, value)
     if library:
