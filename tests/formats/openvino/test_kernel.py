@@ -210,14 +210,16 @@ def test_one_compiled_model_follows_changing_lengths_and_refuses_ones_that_disag
         run(arrays)
 
 
-def test_heads_and_head_sizes_that_disagree_are_refused():
+@pytest.mark.parametrize(
+    "wrong", [{3: (2, 2, 5, 5)}, {1: (2, 4, 5, 4)}, {1: (2, 3, 5, 8)}, {2: (2, 8, 5, 8)}]
+)
+def test_heads_and_head_sizes_that_disagree_are_refused(wrong):
     q, k, v, bias = ports = [ov.opset13.parameter([-1] * 4, np.float32) for _ in range(4)]
     op = Attention(*(Operand(x.output(0)) for x in (q, k, v)), terms=(Term(bias=bias.output(0)),))
     run = compiled(ov.Model([FusionPassSDPA.of(op)], ports), "GPU")
     good = [(2, 4, 5, 8)] * 3 + [(2, 1, 5, 5)]
-    for wrong in ({3: (2, 2, 5, 5)}, {1: (2, 4, 5, 4)}, {1: (2, 3, 5, 8)}, {2: (2, 8, 5, 8)}):
-        with pytest.raises(RuntimeError, match="do not agree"):
-            run([normal(*wrong.get(n, shape)) for n, shape in enumerate(good)])
+    with pytest.raises(RuntimeError, match="do not agree"):
+        run([normal(*wrong.get(n, shape)) for n, shape in enumerate(good)])
 
 
 def test_the_output_may_be_a_tensor_of_the_callers_on_the_device():
