@@ -10,7 +10,7 @@ import sys
 import tempfile
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import redirect_stdout, suppress
+from contextlib import redirect_stdout
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -29,7 +29,6 @@ from fusion_pass.kernels.library import library_path
 
 CUDA = "CUDAExecutionProvider"
 OLDEST_RELEASE = (1, 23)  # as in pyproject.toml
-_REGISTERED = "fusion_pass.registered"
 INSTALL_HINT = 'ONNX Runtime is not installed; the extra "fusion-pass[cpu]" brings it'
 REINSTALL = 'run "pip uninstall onnxruntime onnxruntime-gpu", and then install'
 
@@ -235,16 +234,12 @@ class _Rejected(ModelError):
 
 
 def register(options: Any) -> None:
-    """Once only, though the same options may serve several sessions."""
-    with suppress(RuntimeError):
-        options.get_session_config_entry(_REGISTERED)
-        return
+    """The library leaves options that have it already as they are."""
     path = library_path()
     try:
         options.register_custom_ops_library(path)
     except Exception as error:  # its exception types share no base
         raise MissingRuntimeError(f"cannot load the kernel library: {_cause(error)}") from error
-    options.add_session_config_entry(_REGISTERED, "1")
 
 
 def _from_proto(proto: onnx.ModelProto, options: Any, providers: Sequence[Any] | None) -> Any:

@@ -87,11 +87,13 @@ constexpr Entry<91, Status*(Context*, std::size_t, const std::int64_t*, std::siz
 constexpr Entry<93, void(Status*)> ReleaseStatus;
 constexpr Entry<96, void(Value*)> ReleaseValue;
 constexpr Entry<99, void(ShapeInfo*)> ReleaseTensorTypeAndShapeInfo;
+constexpr Entry<130, Status*(SessionOptions*, const char*, const char*)> AddSessionConfigEntry;
 constexpr Entry<132, void(Allocator*)> ReleaseAllocator;
 constexpr Entry<163, Status*(const KernelInfo*, const char*, std::int64_t*, std::size_t*)> KernelInfoGetAttributeArray_int64;
 constexpr Entry<193, Status*(const Context*, void**)> KernelContext_GetGPUComputeStream;
 constexpr Entry<194, Status*(const Value*, const MemoryInfo**)> GetTensorMemoryInfo;
 constexpr Entry<236, Status*(const KernelInfo*, const char*, Allocator*, Value**)> KernelInfoGetAttribute_tensor;
+constexpr Entry<237, Status*(const SessionOptions*, const char*, int*)> HasSessionConfigEntry;
 constexpr Entry<253, Status*(const Context*, const MemoryInfo*, Allocator**)> KernelContext_GetAllocator;
 constexpr Entry<265, Status*(const Context*, int, int, void**)> KernelContext_GetResource;
 constexpr Entry<274, Status*(const Context*, void (*)(void*, std::size_t), std::size_t, std::size_t, void*)> KernelContext_ParallelFor;

@@ -98,8 +98,14 @@ FUSION_PASS_EXPORT Status* RegisterCustomOps(SessionOptions* options, const ApiB
     return (*base->get_api(1))[CreateStatus](kInvalidArgument,
                                              "fusion-pass needs ONNX Runtime 1.23 or newer");
   return guarded(*api, [&] {
+    // A session refuses options that hold a domain twice, as when a user and a host both register.
+    const char* const mark = "fusion_pass.registered";
+    int is_registered = 0;
+    api->check(HasSessionConfigEntry, options, mark, &is_registered);
+    if (is_registered) return;
     static Domain* const domain = create_domain(*api);
     api->check(AddCustomOpDomain, options, domain);
+    api->check(AddSessionConfigEntry, options, mark, "1");
   });
 }
 

@@ -1,4 +1,5 @@
 import gc
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -36,6 +37,22 @@ def test_one_options_object_serves_several_sessions(fused):
     del options
     gc.collect()
     np.testing.assert_array_equal(first.run(None, qkv_feed()), second.run(None, qkv_feed()))
+
+
+@pytest.mark.parametrize("steps", ["own ours", "ours own", "own own", "copy ours"])
+def test_the_library_may_be_registered_twice(tmp_path, fused, steps):
+    options = onnxruntime.SessionOptions()
+    options.enable_profiling, options.profile_file_prefix = True, str(tmp_path / "profile")
+    paths = {"own": fusion_pass.library_path()}
+    paths["copy"] = shutil.copy(paths["own"], tmp_path)
+    for step in steps.split():
+        if step == "ours":
+            fusion_pass.ort_options(options)
+        else:
+            options.register_custom_ops_library(paths[step])
+    session = onnxruntime.InferenceSession(fused.SerializeToString(), options)
+    session.run(None, qkv_feed())
+    assert '"SDPA"' in (tmp_path / session.end_profiling()).read_text()
 
 
 def test_one_session_serves_several_threads(fused):
