@@ -35,8 +35,8 @@ FIELDS = {
 }
 
 
-def main() -> None:
-    (header,) = sys.argv[1:]
+def check(header: Path) -> int:
+    """The number of slots and fields. The compiler fails on one that differs."""
     calls = re.findall(r"^constexpr Entry<(\d+), .*> (\w+);", OURS.read_text(), re.MULTILINE)
     claims = [f"offsetof(OrtApi, {name}) == {slot} * sizeof(void*)" for slot, name in calls]
     claims += [
@@ -45,11 +45,11 @@ def main() -> None:
     ]
     source = "".join(f"static_assert({claim});\n" for claim in claims)
     command = [os.environ.get("CXX", "c++"), "-std=c++17", "-fsyntax-only", "-x", "c++", "-"]
-    subprocess.run(
-        [*command, "-include", header, "-include", OURS], input=source, text=True, check=True
-    )
-    print(f"All {len(claims)} slots and fields match.")
+    includes = ["-I", OURS.parents[1], "-include", header, "-include", OURS]
+    subprocess.run([*command, *includes], input=source, text=True, check=True)
+    return len(claims)
 
 
 if __name__ == "__main__":
-    main()
+    (path,) = sys.argv[1:]
+    print(f"All {check(Path(path))} slots and fields match.")

@@ -15,6 +15,7 @@ from fusion_pass.verify.samples import Trial
 from models import exported, ov_nets
 from tests.bundle.support import build, bundle, execute, outputs_for
 from tests.support import accepted_feed, assert_close, normal, op_counts, run
+from tools import check_ort_abi
 
 NAME = "llama.torchscript.sdpa.past.tf4"
 SOURCE = exported.load(NAME)
@@ -38,10 +39,20 @@ def assert_runs(program, folder, device, scratch, tolerance=1e-4):
     )
 
 
-def test_onnx_runtime_on_the_cpu(tmp_path):
-    package = Path(os.environ.get("ONNXRUNTIME_ROOT", "build/onnxruntime")).resolve()
-    if not package.exists() and "ONNXRUNTIME_ROOT" not in os.environ:
+@pytest.fixture
+def package():
+    root = Path(os.environ.get("ONNXRUNTIME_ROOT", "build/onnxruntime")).resolve()
+    if not root.exists() and "ONNXRUNTIME_ROOT" not in os.environ:
         pytest.skip("`make onnxruntime` installs ONNX Runtime's C++ package")
+    return root
+
+
+def test_the_library_declares_the_c_abi_as_the_packages_header_does(package):
+    (header,) = package.rglob("onnxruntime_c_api.h")
+    assert check_ort_abi.check(header) > len(check_ort_abi.FIELDS)
+
+
+def test_onnx_runtime_on_the_cpu(tmp_path, package):
     (model := tmp_path / "source" / "model.onnx").parent.mkdir()
     onnx.save(exported.load(NAME), model, save_as_external_data=True)
     folder = moved_bundle(model, tmp_path)
