@@ -1,5 +1,6 @@
 """The target openvino-cpu: our CPU kernel as an op of the CPU plugin."""
 
+import shutil
 import subprocess
 import sys
 
@@ -181,6 +182,16 @@ def test_with_no_compiler_it_still_fuses_and_says_what_running_needs(tmp_path, m
     assert "definition was checked, not the kernel" in notes(result)
     with pytest.raises(MissingRuntimeError, match=r"install g\+\+, or set CXX"):
         compiled(result.model)
+
+
+def test_a_cached_extension_is_built_again_only_if_it_is_damaged(tmp_path, monkeypatch):
+    whole, builds = extension.extension_path(), []
+    monkeypatch.setenv("FUSION_PASS_CACHE", str(tmp_path))
+    monkeypatch.setattr(extension, "_compile", lambda *x: builds.append(shutil.copy(whole, x[-1])))
+    shutil.copy(whole, tmp_path)
+    assert extension.extension_path() == tmp_path / whole.name and not builds
+    (tmp_path / whole.name).write_bytes(whole.read_bytes()[:5000])
+    assert extension.extension_path().read_bytes() == whole.read_bytes() and len(builds) == 1
 
 
 def test_an_extension_for_another_release_is_refused(tmp_path):

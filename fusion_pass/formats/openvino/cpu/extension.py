@@ -11,6 +11,7 @@ from pathlib import Path
 
 from fusion_pass.errors import MissingRuntimeError, brief
 from fusion_pass.formats.openvino.package import ov, release
+from fusion_pass.formats.staging import checksum
 from fusion_pass.kernels.library import library_path
 
 _FOLDER = Path(__file__).parents[3] / "kernels" / "openvino"
@@ -32,20 +33,25 @@ def _built(library: str, folder: Path, compiler: str) -> Path:
     home = Path(ov.__file__).parent
     facts = [str(x).encode() for x in (ov.get_version(), home, library)]
     digest = hashlib.sha256(b"\0".join([*facts, *map(Path.read_bytes, SOURCES)])).hexdigest()
-    path = folder.absolute() / f"openvino-{release()}-{digest[:16]}.so"
-    if path.is_file():
-        return path
+    folder, stem = folder.absolute(), f"openvino-{release()}-{digest[:16]}"
+
+    def name_of(file: Path) -> str:
+        """With the file's checksum, since loading one that was cut short ends the process."""
+        return f"{stem}-{checksum(file)[:16]}.so"
+
     try:
+        for path in folder.glob(f"{stem}-*.so"):
+            if path.name == name_of(path):
+                return path
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".new-", dir=folder) as scratch:
-            _compile(compiler, home, library, new := Path(scratch, path.name))
-            new.replace(path)
+            _compile(compiler, home, library, new := Path(scratch, f"{stem}.so"))
+            return new.replace(folder / name_of(new))
     except OSError as error:
         raise MissingRuntimeError(
             f"{folder}: cannot keep the extension for OpenVINO there: {brief(error)}; "
             "set FUSION_PASS_CACHE to another folder"
         ) from error
-    return path
 
 
 def _compile(compiler: str, home: Path, library: str, output: Path) -> None:
