@@ -17,9 +17,11 @@ test: .venv/cpu.stamp .venv/dev.stamp
 	[ ! -f $(OPENCL)/pocl.env ] || . $(OPENCL)/pocl.env; $(PYTEST)
 
 # `make test` takes a fixed sample of the largest families of cases. This takes all of them,
-# and runs the examples in their hosts, on models that it downloads.
+# and runs the examples in their hosts, on models that it downloads. Those get a process of their
+# own, since PyTorch's import of Triton crashes in one that has loaded PoCL.
 test-all: .venv/cpu.stamp .venv/dev.stamp .venv/hosts.stamp
-	[ ! -f $(OPENCL)/pocl.env ] || . $(OPENCL)/pocl.env; $(PYTEST) --sweep
+	[ ! -f $(OPENCL)/pocl.env ] || . $(OPENCL)/pocl.env; $(PYTEST) --sweep --ignore tests/test_examples.py
+	$(PYTEST) --sweep -n 0 tests/test_examples.py
 
 test-f16: .venv/cpu.stamp .venv/dev.stamp $(OPENCL)/intel.env
 	. $(OPENCL)/intel.env; $(PYTEST) tests/formats/openvino tests/cli -m gpu_f16

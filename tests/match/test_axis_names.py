@@ -12,7 +12,7 @@ from fusion_pass.pipeline import analyse
 from fusion_pass.verify.samples import Sampler, Trial
 from models import exported
 from models.net import MIN, Net
-from tests.formats.openvino.support import compiled
+from tests.formats.openvino.support import UNCOMPILABLE, compiled
 from tests.support import (
     accepted_feed,
     assert_close,
@@ -99,6 +99,10 @@ def test_renaming_an_exports_axes_changes_no_result(name, naming, target):
     assert [x.description for x in result.report.sites] == [
         x.description for x in plain.report.sites
     ]
+    if name in UNCOMPILABLE and target not in ONNX_TARGETS:
+        with pytest.raises(fusion_pass.ModelError, match="cannot compile"):
+            compiled(original)
+        return
     source, computes, compared = session(original, reuse=False), runs(result), 0
     for feed in feeds_for(original, rng)[: None if target in ONNX_TARGETS else 1]:
         try:

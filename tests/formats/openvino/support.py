@@ -15,6 +15,8 @@ from tests.support import assert_close
 
 TARGETS = {"openvino": "ScaledDotProductAttention", "openvino-gpu": "FusionPassSDPA"}
 KERNEL = "CustomGPUPrimitive"
+# The plugin rejects these unfused too, so only their sites are checked.
+UNCOMPILABLE = ("deberta.torchscript.eager.tf4",)
 
 
 def compiled(model, device="CPU", **config):

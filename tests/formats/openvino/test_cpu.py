@@ -20,6 +20,7 @@ from models.encoder import Encoder
 from models.generating import genai_decoder
 from models.ov_decoder import decoder
 from tests.formats.openvino.support import (
+    UNCOMPILABLE,
     compiled,
     op_model,
     source_outputs,
@@ -65,7 +66,7 @@ def test_real_exports_are_fused_packed_and_checked(name, flag):
     source = exported.load(name)
     result = fusion_pass.fuse(ov_nets.converted(name), CPU_TARGET, unspecified_padding=flag)
     assert sum(site.fused for site in result.report.sites) >= 2 and "bug" not in notes(result)
-    if "deberta.torchscript" in name:  # which the plugin rejects unfused too
+    if name in UNCOMPILABLE:
         return
     feed = accepted_feed(source, Trial(3, 19, "none" if flag else "left"))
     got = compiled(result.model)(feed).to_tuple()

@@ -23,6 +23,7 @@ from models.ov_nets import attention, operands, ops
 from models.spellings import spell
 from tests.formats.openvino.support import (
     TARGETS,
+    UNCOMPILABLE,
     assert_fuses,
     assert_matches_reference,
     compiled,
@@ -43,10 +44,6 @@ def stock(*extras, causal=False, inputs=None):
     factory = ov.utils.node_factory.NodeFactory("opset13")
     node = factory.create("ScaledDotProductAttention", given, {"causal": causal})
     return ov.Model([node], [x for x in (*inputs, *extras) if isinstance(x, ov.op.Parameter)])
-
-
-# The plugin rejects these unfused too, so only their sites are checked.
-UNCOMPILABLE = ("deberta.torchscript.eager.tf4",)
 
 
 @pytest.mark.parametrize("name", exported.names())
