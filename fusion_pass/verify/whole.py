@@ -160,7 +160,9 @@ class Baseline:
         if (blank or max(errors.values()) > TOLERANCE) and (truth := self._float32_results):
             # A 16-bit source may itself be far from the truth, and we may be nearer.
             allowed, wide_errors = max(TOLERANCE, 8 * ulp), self._errors(got, truth)
-            if wide := max(wide_errors.values()) < max(errors.values()) or blank:
+            # If the sites are float32, only the source itself shows how its other layers round.
+            limit = np.inf if ulp > 2**-23 else allowed
+            if wide := max(wide_errors.values()) < min(max(errors.values()), limit) or blank:
                 errors, want, feeds = wide_errors, truth, list(map(widened_feed, feeds))
         summary = replace(self._summary, error=max(errors.values()), against_float32=wide)
         if self._is_blank(want):

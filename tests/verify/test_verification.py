@@ -100,6 +100,21 @@ def test_neither_a_chaotic_output_nor_a_mask_fill_hides_a_real_difference(finish
         verify_pair(*pair(finish))
 
 
+def rounded_after_attention(width, factor=1.0):
+    net = Net()
+    weight = net.weight(normal(D, width) * np.float32(factor))
+    return net.model(net.cast(net.MatMul(net.attention(*qkv(net)), weight), np.float16))
+
+
+@pytest.mark.parametrize("width", [8, 64, 512, 2048])
+def test_float32_attention_in_a_float16_model_is_no_mismatch_but_a_real_change_is(width):
+    source = rounded_after_attention(width)
+    assert fusion_pass.fuse(source).report.verification.error < 2**-10
+    wrong = fusion_pass.fuse(rounded_after_attention(width, 1.01), verify=False).model
+    with pytest.raises(fusion_pass.MismatchError, match="differs by"):
+        verify_pair(source, wrong, None, silent)
+
+
 def test_outputs_with_no_finite_value_are_not_called_equal():
     with pytest.raises(fusion_pass.ModelError, match="no finite value"):
         verify_pair(*pair(lambda net, y: [net.Mul(y, np.nan)]))
