@@ -5,7 +5,12 @@ import onnx
 import onnx_ir as ir
 import onnxruntime
 import pytest
-from onnx_ir.passes.common import CommonSubexpressionEliminationPass, RemoveUnusedNodesPass
+from onnx.inliner import inline_local_functions
+from onnx_ir.passes.common import (
+    CommonSubexpressionEliminationPass,
+    InlinePass,
+    RemoveUnusedNodesPass,
+)
 from onnxruntime.quantization import quantize_dynamic
 from onnxruntime.transformers.optimizer import optimize_model
 
@@ -14,7 +19,17 @@ from fusion_pass.verify.compare import difference
 from fusion_pass.verify.samples import Trial
 from models import exported
 from models.net import MIN, Net
-from tests.support import accepted_feed, assert_close, command, normal, op_counts, run
+from tests.support import (
+    accepted_feed,
+    assert_close,
+    assert_fuses,
+    command,
+    normal,
+    op_counts,
+    qkv,
+    qkv_feed,
+    run,
+)
 
 SOURCE = "llama.dynamo.sdpa.tf5"
 
@@ -149,6 +164,49 @@ def test_an_inlined_body_is_reported_and_fused_again(tmp_path, name):
     assert [x.dense for x in again.report.sites] == [x.dense for x in first.report.sites]
     feed = accepted_feed(source, Trial(2, 11, "right"))
     assert_close(run(again.model, feed), run(source, feed), 1e-4)
+
+
+INLINERS = {
+    "onnx": inline_local_functions,
+    "onnx_ir": lambda model: ir.to_proto(InlinePass()(ir.from_proto(model)).model),
+}
+
+
+def three_variants(net):
+    q, k, v = qkv(net)
+    masked = net.attention(q, k, v, lambda x: net.Where(net.Greater(net.distance(q, k), 0), MIN, x))
+    biased = net.attention(masked, k, v, lambda x: net.Add(x, net.cast(net.distance(q, k))))
+    return net.model(net.attention(biased, k, v))
+
+
+@pytest.mark.parametrize("opset", [11, 18])
+@pytest.mark.parametrize("inliner", INLINERS)
+def test_a_body_that_is_only_inlined_has_one_site_for_each_op(inliner, opset):
+    source = three_variants(Net(opset))
+    inlined = INLINERS[inliner](fusion_pass.fuse(source, verify=False).model)
+    assert op_counts(inlined)["Softmax"] == 9
+    again = assert_fuses(inlined, qkv_feed(), sites=3)
+    assert again.report.verification.unchecked is None
+    assert {site.checked_on for site in again.report.sites} == {"captured"}
+    assert_close(run(again.model, qkv_feed()), run(source, qkv_feed()))
+
+
+def choice(net, x, number):
+    """An If on `number < 1`, whose branches have the same names inside as any other's."""
+    branches = {}
+    for name, factor in (("then_branch", 2.0), ("else_branch", 3.0)):
+        body = Net()
+        branches[name] = body.finish(body.Tanh(body.Mul(x, factor)))
+    return net.If(net.Less(number, 1.0), **branches)
+
+
+def test_only_a_fixed_choice_is_taken_out_and_its_names_do_not_clash():
+    net = Net()
+    x = net.attention(*qkv(net))
+    for number in (0.0, 1.0, net.input("number", [])):
+        x = choice(net, x, number)
+    feeds = [qkv_feed() | {"number": np.array(number, np.float32)} for number in (0, 5)]
+    assert op_counts(assert_fuses(net.model(x), *feeds).model)["If"] == 1
 
 
 def test_an_inlined_guard_is_not_taken_for_a_padding_mask(tmp_path):

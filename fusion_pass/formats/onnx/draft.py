@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from fusion_pass.errors import MissingRuntimeError, OptionError
 from fusion_pass.formats.draft import Evidence, has_key_masks, packing, rewriting
+from fusion_pass.formats.onnx.branches import take_chosen_branches
 from fusion_pass.formats.onnx.convert import to_ir, to_proto
 from fusion_pass.formats.onnx.editor import Editor, remove_dead
 from fusion_pass.formats.onnx.in_place import count_from_the_mask
@@ -60,6 +61,9 @@ class OnnxDraft:
         self._proto = load(source)
         self._model = to_ir(self._proto, name_of(source))
         self.view = read_view(self._model)
+        if take_chosen_branches(self._model, self.view):
+            # The check captures and nudges tensors of the source, which must be in its reach.
+            self._proto, self.view = to_proto(self._model, self._proto), read_view(self._model)
         swaps = [self._swap(find(self.view)) for find in (unhidden, distributed)]
         self._is_prepared, self._is_unrounded = any(swaps), False
         self.target = target
