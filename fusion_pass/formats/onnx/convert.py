@@ -5,13 +5,14 @@ from __future__ import annotations
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import deepcopy
 
 import onnx
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
 from fusion_pass.errors import ModelError, brief
-from fusion_pass.formats.onnx.proto import all_types, graphs
+from fusion_pass.formats.onnx.proto import all_tensors, all_types, graphs
 from fusion_pass.formats.onnx.view import subgraphs
 from fusion_pass.graph.names import DOMAIN, PREFIX, Names
 
@@ -21,7 +22,24 @@ _MAP = f"{PREFIX}map/"
 
 
 def to_ir(proto: onnx.ModelProto, name: str) -> ir.Model:
-    """A sorted model with every local function but ours inlined. It shares the proto's weights."""
+    """A sorted model with every local function but ours inlined. It shares the proto's weights.
+
+    Renaming a shared weight would rename it in the proto too, but not where the proto reads it.
+    So the proto gets its names back, and a weight that has a new name gets a copy.
+    """
+    names = [(tensor, tensor.name) for tensor in all_tensors(proto) if tensor.name]
+    model = _inlined(proto, name)
+    for tensor, own in names:
+        tensor.name = own
+    for weight in (x for graph in model.graphs() for x in graph.initializers.values()):
+        shared = weight.const_value
+        if isinstance(shared, ir.serde.TensorProtoTensor) and shared.name != weight.name:
+            weight.const_value = ir.serde.TensorProtoTensor(deepcopy(shared.raw))
+            weight.const_value.name = weight.name
+    return model
+
+
+def _inlined(proto: onnx.ModelProto, name: str) -> ir.Model:
     if any(graph.sparse_initializer for graph, depth in graphs(proto.graph) if depth):
         raise ModelError(f"{name}: sparse weights inside a subgraph are not supported")
     try:

@@ -5,8 +5,9 @@ import pytest
 import fusion_pass
 from fusion_pass.verify.compare import difference
 from models import exported
+from models.net import Net
 from tests.formats.onnx.files import BAD_FILES, save_external, with_weights
-from tests.support import assert_same_outputs, normal, plain_attention, qkv_feed, run
+from tests.support import assert_same_outputs, normal, plain_attention, qkv, qkv_feed, run
 
 
 @pytest.mark.parametrize("cause", BAD_FILES)
@@ -129,3 +130,28 @@ def test_a_damaged_graph_gives_a_result_or_our_own_error(seed):
         assert "\n" not in str(error)
     else:
         assert result.model.graph.output == model.graph.output
+
+
+@pytest.mark.parametrize("with_site", [False, True])
+@pytest.mark.parametrize("in_function", [False, True])
+def test_a_branchs_weight_that_has_an_outer_weights_name_keeps_its_value(in_function, with_site):
+    net, inner, branches = Net(), Net(), {}
+    q, k, v = qkv(net)
+    for name, factor in (("then_branch", 2.0), ("else_branch", 3.0)):
+        body = inner.body()
+        branches[name] = body.finish(body.Mul(q, factor))
+    zero = net.constant(0.0)
+    assert zero == branches["then_branch"].initializer[0].name
+    yes = {"value": onnx.numpy_helper.from_array(np.array(True))}
+    if in_function:
+        y, opsets = inner.If(inner.Constant(**yes), **branches), [onnx.helper.make_opsetid("", 18)]
+        net.functions.append(
+            onnx.helper.make_function("x", "F", [q], [y], inner.graph.node, opsets)
+        )
+        y = net.F(q, domain="x")
+    else:
+        y = net.If(net.Constant(**yes), **branches)
+    model = net.model(net.Add(y, zero), *[net.attention(q, k, v)] * with_site)
+    fused, feed = fusion_pass.fuse(model).model, qkv_feed()
+    assert with_site or fused == model
+    assert np.array_equal(run(fused, feed)[0], 2 * feed["q"])
