@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from fusion_pass.errors import ModelError
 from fusion_pass.graph.kinds import reads_state
-from fusion_pass.graph.view import Feed, Graph
+from fusion_pass.graph.view import HALVES, Feed, Graph
 from fusion_pass.op.precision import AUTO, BOUNDS, FP16_MAX
 from fusion_pass.progress import Progress
 from fusion_pass.report import Report, SiteReport, Verification
@@ -86,7 +86,11 @@ class Verifier:
 
     def _compare(self, baseline: Baseline, fused: Subject, least: float) -> Verification:
         self.progress("Running the fused model", 0, 0)
-        outputs = [excerpt.site.output for excerpt, _ in self.sites]
+        sites = [excerpt.site for excerpt, _ in self.sites]
+        outputs = [site.output for site in sites]
+        # A 16-bit query means that the source rounds its scores, even if the output is float32.
+        queries = (site.attention.query.tensor for site in sites if site.output.dtype not in HALVES)
+        outputs += [x for query in queries for x in query.values() if x.dtype in HALVES]
         # The nudge is one ulp, unless a lossy mode or an ill-conditioned site has shown more.
         lossy = [e for _, e in self.sites if e.precision != "fp32" or (e.error or 0) > ROUNDING]
         nudge = max((e.error or BOUNDS[_first_mode(e)].weights for e in lossy), default=0.0)

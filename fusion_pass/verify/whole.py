@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -154,16 +154,35 @@ class Baseline:
         if missing := [name for name in self._outputs if name not in got[0]]:
             raise MismatchError(f'it lacks the output "{missing[0]}"')
         ulp = max([2**-23, *(_ONE_ULP.get(value.dtype, 0) for value in tensors if value.dtype)])
-        errors, wide = self._errors(got, self.tensors), False
-        allowed, feeds, want = TOLERANCE, self.feeds, self.tensors
-        blank = self._is_blank(want)
-        if (blank or max(errors.values()) > TOLERANCE) and (truth := self._float32_results):
+        against = partial(self._judge_against, got, tensors, ulp, nudge)
+        error, blank = max(self._errors(got, self.tensors).values()), self._is_blank(self.tensors)
+        if (blank or error > TOLERANCE) and (truth := self._float32_results):
             # A 16-bit source may itself be far from the truth, and we may be nearer.
-            allowed, wide_errors = max(TOLERANCE, 8 * ulp), self._errors(got, truth)
-            # If the sites are float32, only the source itself shows how its other layers round.
-            limit = np.inf if ulp > 2**-23 else allowed
-            if wide := max(wide_errors.values()) < min(max(errors.values()), limit) or blank:
-                errors, want, feeds = wide_errors, truth, list(map(widened_feed, feeds))
+            allowed = max(TOLERANCE, 8 * ulp)
+            if blank or max(self._errors(got, truth).values()) < error:
+                try:
+                    return against(truth, allowed, wide=True)
+                except MismatchError:
+                    # With float32 sites, only the source itself shows how the other layers round.
+                    if blank or ulp > 2**-23:
+                        raise
+            return against(self.tensors, allowed, wide=False)
+        return against(self.tensors, TOLERANCE, wide=False)
+
+    def _judge_against(
+        self,
+        got: Sequence[Feed],
+        tensors: Sequence[Value],
+        ulp: float,
+        nudge: float,
+        want: Sequence[Feed],
+        allowed: float,
+        *,
+        wide: bool,
+    ) -> Verification:
+        """`want` holds the source's results, which with `wide` were computed in float32."""
+        errors = self._errors(got, want)
+        feeds = list(map(widened_feed, self.feeds)) if wide else self.feeds
         summary = replace(self._summary, error=max(errors.values()), against_float32=wide)
         if self._is_blank(want):
             raise Uncheckable("its outputs hold no finite value on these inputs")

@@ -115,6 +115,16 @@ def test_float32_attention_in_a_float16_model_is_no_mismatch_but_a_real_change_i
         verify_pair(source, wrong, None, silent)
 
 
+@pytest.mark.parametrize("mode", ["fp32", "int8"])
+def test_float16_scores_in_a_site_with_a_float32_output_are_no_mismatch(mode):
+    net = Net()
+    q, k, v = qkv(net)
+    y = net.attention(net.cast(q, np.float16), net.cast(k, np.float16), v, net.cast)
+    model = net.model(net.Tanh(net.MatMul(y, net.weight(normal(D, D)))))
+    report = fusion_pass.fuse(model, softmax_precision=mode).report
+    assert report.fused == 1 and report.verification.error < 0.05
+
+
 def test_outputs_with_no_finite_value_are_not_called_equal():
     with pytest.raises(fusion_pass.ModelError, match="no finite value"):
         verify_pair(*pair(lambda net, y: [net.Mul(y, np.nan)]))
