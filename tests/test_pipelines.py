@@ -15,6 +15,7 @@ from onnxruntime.quantization import quantize_dynamic
 from onnxruntime.transformers.optimizer import optimize_model
 
 import fusion_pass
+from fusion_pass.formats.onnx.proto import graphs
 from fusion_pass.verify.compare import difference
 from fusion_pass.verify.samples import Trial
 from models import exported
@@ -191,22 +192,53 @@ def test_a_body_that_is_only_inlined_has_one_site_for_each_op(inliner, opset):
     assert_close(run(again.model, qkv_feed()), run(source, qkv_feed()))
 
 
-def choice(net, x, number):
+def choice(net, number, result):
     """An If on `number < 1`, whose branches have the same names inside as any other's."""
     branches = {}
-    for name, factor in (("then_branch", 2.0), ("else_branch", 3.0)):
-        body = Net()
-        branches[name] = body.finish(body.Tanh(body.Mul(x, factor)))
+    for name, factor in (("then_branch", 0.2), ("else_branch", 0.3)):
+        body = Net(net.opset)
+        branches[name] = body.finish(result(body, body.constant(factor)))
     return net.If(net.Less(number, 1.0), **branches)
+
+
+def attending(q):
+    return lambda body, factor: body.attention(body.Mul(q, factor), "k", "v")
 
 
 def test_only_a_fixed_choice_is_taken_out_and_its_names_do_not_clash():
     net = Net()
-    x = net.attention(*qkv(net))
+    x, _, _ = qkv(net)
+    for _ in range(20):  # so that the outer graph has none of the branches' names
+        net.constant(0.0)
+    del net.graph.initializer[:]
     for number in (0.0, 1.0, net.input("number", [])):
-        x = choice(net, x, number)
+        x = choice(net, number, attending(x))
     feeds = [qkv_feed() | {"number": np.array(number, np.float32)} for number in (0, 5)]
-    assert op_counts(assert_fuses(net.model(x), *feeds).model)["If"] == 1
+    assert op_counts(assert_fuses(net.model(x), *feeds, sites=4).model)["If"] == 1
+
+
+@pytest.mark.parametrize("kind", ["no attention", "a sequence", "weights as inputs"])
+def test_a_fixed_choice_that_is_unlike_our_body_stays(kind):
+    net = Net(13)
+    q, _, _ = qkv(net)
+    if kind == "no attention":
+        x = choice(net, 0.0, lambda body, factor: body.Mul(q, factor))
+    elif kind == "a sequence":
+        x = choice(net, 0.0, lambda body, c: body.SequenceConstruct(attending(q)(body, c)))
+        x = net.SequenceAt(x, 0)
+    else:
+        x = choice(net, 0.0, attending(q))
+    model = net.model(x)
+    if kind == "weights as inputs":  # as IR version 3 requires
+        model.ir_version = 3
+        for graph, _ in graphs(model.graph):
+            graph.input.extend(
+                onnx.helper.make_tensor_value_info(w.name, w.data_type, w.dims)
+                for w in graph.initializer
+            )
+    fused = fusion_pass.fuse(model).model
+    assert op_counts(fused)["If"] == 1
+    assert_close(run(fused, qkv_feed()), run(model, qkv_feed()))
 
 
 def test_an_inlined_guard_is_not_taken_for_a_padding_mask(tmp_path):

@@ -11,6 +11,7 @@ import onnx_ir as ir
 
 from fusion_pass.formats.onnx.convert import defined_in
 from fusion_pass.formats.onnx.editor import Editor
+from fusion_pass.formats.onnx.view import subgraphs
 from fusion_pass.graph.view import FLOAT32, Graph, Node, Value
 
 
@@ -46,16 +47,22 @@ def _moved_out(branch: ir.Graph, owner: ir.Node) -> list[ir.Value]:
 
 
 def _chosen(node: Node) -> str | None:
-    """The attribute that holds the branch to run, if the node is an If on two fixed numbers."""
+    """The attribute that holds the branch to run, if the node chooses as our body does."""
     test = node[0].producer if node.op == "If" else None
     if test is None or test.op != "Less":
-        return None
-    if any(body.inputs or len(body.outputs) != len(node.outputs) for body in node.subgraphs):
         return None
     variant, limit = map(_number, test.operands)
     if variant is None or limit is None:
         return None
-    return "then_branch" if variant < limit else "else_branch"
+    name, index = ("then_branch", 0) if variant < limit else ("else_branch", 1)
+    return name if _is_like_a_variant(node.subgraphs[index], node) else None
+
+
+def _is_like_a_variant(branch: Graph, owner: Node) -> bool:
+    """It takes no inputs, holds a Softmax, and gives float32 tensors."""
+    gives_tensors = [x.dtype for x in branch.outputs] == [FLOAT32] * len(owner.outputs)
+    has_inputs = any(body.inputs for body in subgraphs(owner.handle))  # the view omits weights
+    return gives_tensors and not has_inputs and any(x.op == "Softmax" for x in branch.all_nodes())
 
 
 def _number(x: Value) -> float | None:
