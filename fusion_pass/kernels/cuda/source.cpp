@@ -22,11 +22,11 @@ string wgmma(const string& signature, int columns, const string& type, const str
              const string& inputs) {
   const int count = columns / 2;
   const bool integers = type == "s8";
-  const string constraint = integers ? "\"+r\"" : "\"+f\"";
+  const string element = integers ? R"("+r"((int&)d[)" : R"("+f"(d[)";
   string registers, outputs;
   for (int i = 0; i < count; ++i) {
     registers += (i ? ", %" : "%") + to_string(i);
-    outputs += (i ? ", " : "") + constraint + "(d[" + to_string(i) + "])";
+    outputs += (i ? ", " : "") + element + to_string(i) + "])";
   }
   string ptx = "{ .reg .pred adds; setp.ne.b32 adds, @0, 0; wgmma.mma_async.sync.aligned.m64n" +
                to_string(columns) + (integers ? "k32.s32." : "k16.f32.") + type + "." + type +
@@ -40,8 +40,7 @@ string wgmma(const string& signature, int columns, const string& type, const str
 string hopper_products(const Variant& variant) {
   const string type = variant.features.operands == kHalf ? "f16" : "bf16";
   const bool quantised = variant.features.quantised;
-  return wgmma(string("wgmma_scores(") + (quantised ? "int" : "float") +
-                   "* d, unsigned long long a, unsigned long long b, int adds)",
+  return wgmma("wgmma_scores(float* d, unsigned long long a, unsigned long long b, int adds)",
                variant.tiling.keys, quantised ? "s8" : type,
                quantised ? "@1, @2, adds" : "@1, @2, adds, 1, 1, 0, 0", R"("l"(a), "l"(b))") +
          wgmma("wgmma_outputs(float* d, const unsigned* a, unsigned long long b, int adds)",

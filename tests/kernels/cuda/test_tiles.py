@@ -138,6 +138,14 @@ def test_padding_that_all_but_fills_a_row_coarsens_no_key():
     assert relative_error(call) < 0.02
 
 
+@pytest.mark.parametrize("size", [100, 2e36])
+def test_a_late_tile_of_large_keys_takes_all_the_weight(size):
+    call = rounded(128, dtype=BF16)
+    call.key.tensor[:, :, :128] *= size  # the first keys are visited last
+    call.value.tensor[:, :, :128] = 5
+    np.testing.assert_allclose(output(call, call.query.tensor.shape), 5, rtol=0.01)
+
+
 @pytest.mark.parametrize("guard", [False, True])
 def test_8_bit_products_keep_a_nan(guard):
     call = rounded(128, CAUSAL, nan_guard=guard)

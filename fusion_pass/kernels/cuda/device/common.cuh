@@ -16,6 +16,7 @@ using Word = unsigned;
 
 constexpr Word kWarp = 0xffffffff;
 constexpr float kLog2E = 1.4426950408889634f;
+constexpr float kIntegerBase = 0x1.8p23f;  // within 2^22 of it, a float's last bit counts 1
 
 constexpr int kOperands = kVariant.features.operands, kBytes = operand_bytes(kOperands);
 constexpr int kHeadSize = kVariant.features.head_size, kValueSize = kVariant.features.value_size;

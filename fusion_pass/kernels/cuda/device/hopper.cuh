@@ -32,12 +32,13 @@ class Consumer {
 
   INLINE void run_until_pause() {
     Control& c = control();
-    Products s;
+    Scores s;
     Outputs o = {};  // never read, but without it some releases of ptxas serialise the products
     Weights weights;
     Scorer scorer = open_item();
     c.queries.await_filled(items_);
     c.keys.await_filled(tiles_);
+    clear_scores(s);
     await_turn();
     start_next_scores(s);
     pass_turn();
@@ -74,7 +75,7 @@ class Consumer {
 
   // A tile is looked up while its products run, unless a bias must be asked for before them. 8-bit
   // products leave no time for that, so there it is done only if the guess will not do.
-  INLINE void visit_next(const Item& item, int step, Scorer& scorer, Products& s, Softmax& softmax,
+  INLINE void visit_next(const Item& item, int step, Scorer& scorer, Scores& s, Softmax& softmax,
                          Outputs& o, Weights& weights) {
     constexpr bool kIsEarly = early_term() >= 0;
     Visit own{};
@@ -83,9 +84,11 @@ class Consumer {
     if (!kIsEarly && !kQuantised) scorer.prepare(own = visit(item, step));
     const float factor = key_factor(own);
     const bool guesses = !kEveryTileHasWork && __all_sync(kWarp, softmax.steady & (factor > 0));
+    Exponent exponent = softmax.exponent_of(scorer.bare(factor), kQuantised ? kIntegerBase : 0);
+    if (kQuantised) pin(exponent.slope), pin(exponent.start);  // so it is ready before the scores
     await_outputs(o);
     await_scores(s);
-    if (guesses && softmax.guess(s, scorer.bare(factor), weights)) return;
+    if (guesses && softmax.guess(s, exponent, weights)) return;
     if (!kIsEarly && kQuantised) scorer.prepare(visit(item, step));
     weigh(scorer, s, factor, kKeys, softmax, o, true, weights);
   }
@@ -118,15 +121,16 @@ class Consumer {
     return scorer;
   }
 
-  INLINE void start_next_scores(Products& s) const {
+  INLINE void start_next_scores(Scores& s) const {
     start_scores(QueryRing::tile(items_) + group_ * 64 * 128, KeyRing::tile(tiles_), s);
   }
 
   // Even a barrier that is open takes time to pass, so K and V are each awaited while a product
   // runs.
-  INLINE void start_both(Weights& weights, bool adds, Outputs& o, Products& s) const {
+  INLINE void start_both(Weights& weights, bool adds, Outputs& o, Scores& s) const {
     await_turn();
     start_outputs(weights, ValueRing::tile(tiles_ - 1), adds, o);
+    clear_scores(s);
     control().keys.await_filled(tiles_);
     start_next_scores(s);
     pass_turn();
@@ -137,22 +141,22 @@ class Consumer {
     control().values.release_for_warp(tiles_ - 1);
   }
 
-  INLINE void await_scores(Products& s) {
+  INLINE void await_scores(Scores& s) {
     control().values.await_filled(tiles_);
     await_product<0>(s);
     control().keys.release_for_warp(tiles_++, kKeyReaders);
   }
 
-  INLINE void weigh(Scorer& scorer, Products& products, float factor, int keys, Softmax& softmax,
-                    Outputs& o, bool has_outputs, Weights& weights) {
+  INLINE void weigh(Scorer& scorer, Scores& s, float factor, int keys, Softmax& softmax, Outputs& o,
+                    bool has_outputs, Weights& weights) {
     if (is_idle_) {
       UNROLL for (Word& pair : weights)
         pair = 0;
       return;
     }
-    pin(products);  // or a guess would keep its conversions for here
-    Scores room;
-    Scores& s = as_floats(products, room);
+    pin(s);
+    UNROLL for (int i = 0; i < kKeys / 2 * kQuantised; ++i)
+      s[i] -= kIntegerBase;
     const bool is_bare = kQuantised && !kEveryTileHasWork && __all_sync(kWarp, factor > 0);
     softmax.weigh(s, is_bare ? scorer.bare(factor) : scorer.apply(s), keys, o, has_outputs,
                   weights);

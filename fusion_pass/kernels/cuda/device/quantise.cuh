@@ -34,7 +34,6 @@ class Quantiser {
   using Eight = Piece<kOutputType, 8>;
   static constexpr int kLanes = kSlice <= 128 ? 16 : 32, kAtOnce = kConvertThreads / kLanes;
   static constexpr int kRounds = kQuantised ? kKeys / kAtOnce : 1;
-  static constexpr float kIntegerBase = 0x1.8p23f;  // adding it rounds a number into the last bits
   static constexpr float kLeastStep = 0x1p-120f;
 
   // A channel of K often has a large offset, which would coarsen the others. So the keys lose a

@@ -10,6 +10,11 @@ using Outputs = float[kChunk / 2];  // laid out like Scores
 // What to subtract from the scores. A row of -inf must give zeros, not NaN.
 INLINE float pivot(float maximum) { return maximum == -INF ? 0 : maximum; }
 
+// A weight is 2 to the power of s * slope + start, for each of a lane's rows.
+struct Exponent {
+  float slope[2], start[2];
+};
+
 struct Softmax {
   float maximum[2] = {-INF, -INF};  // what the weights are relative to; no score is much larger
   float sum[2] = {0, 0};            // of this lane's columns
@@ -26,11 +31,22 @@ struct Softmax {
     }
   }
 
+  // For products that are too large by `base`. Taking kIntegerBase out here saves an addition for
+  // each, and errs as if a product were off by 2 or so.
+  INLINE Exponent exponent_of(Remainder rest, float base = 0) const {
+    Exponent e;
+    UNROLL for (int r = 0; r < 2; ++r) {
+      e.slope[r] = rest.factor[r] * kLog2E, e.start[r] = rest.shift[r] * kLog2E + offset[r];
+      if (base) e.start[r] -= base * e.slope[r];
+    }
+    return e;
+  }
+
   // Turns scores into weights, in place.
   INLINE void weigh(Scores& s, Remainder rest, Outputs& outputs) {
     raise_maxima(s, rest, outputs, true);
     UNROLL for (int i = 0; i < kWarpKeys / 2; ++i)
-      sum[row_of(i)] += s[i] = weight(s, i, rest);
+      sum[row_of(i)] += s[i] = weight(s, i, exponent_of(rest));
   }
 
   // The same, into the left operand of a 16-bit product. A softmax may be taken relative to any
@@ -44,13 +60,13 @@ struct Softmax {
       added[0] = added[1] = -0.f;
       if (keys > kWarpKeys - 16) {
         UNROLL for (int key = 0; key < kWarpKeys; key += 16)
-          weigh_16(s, rest, key, added, weights);
+          weigh_16(s, exponent_of(rest), key, added, weights);
       } else {
         UNROLL for (int i = 0; i < kWarpKeys / 4; ++i)
           weights[i] = 0;
         UNROLL for (int key = 0; key < kWarpKeys - 16; key += 16) {
           if (key >= keys) break;
-          weigh_16(s, rest, key, added, weights);
+          weigh_16(s, exponent_of(rest), key, added, weights);
         }
       }
       if (!guessing || are_moderate(added)) break;
@@ -58,13 +74,13 @@ struct Softmax {
     sum[0] += added[0], sum[1] += added[1];
   }
 
-  // Its first try alone, for a whole tile while the maxima are steady. The scores may be integers,
-  // whose conversions then overlap the exponentials.
-  template <typename Score>
-  INLINE bool guess(const Score* s, Remainder rest, Word (&weights)[kWarpKeys / 4]) {
+  // Its first try alone, for a whole tile while the maxima are steady.
+  INLINE bool guess(const Scores& s, Exponent exponent, Word (&weights)[kWarpKeys / 4]) {
     float added[2] = {-0.f, -0.f};
+    UNROLL for (int r = 0; r < 2 * kQuantised; ++r)
+      added[r] = 0 * exponent.start[r];  // NaN if that has overflowed, so the guess fails
     UNROLL for (int key = 0; key < kWarpKeys; key += 16)
-      weigh_16(s, rest, key, added, weights);
+      weigh_16(s, exponent, key, added, weights);
     if ((steady = are_moderate(added))) sum[0] += added[0], sum[1] += added[1];
     return steady;
   }
@@ -74,17 +90,14 @@ struct Softmax {
     return __all_sync(kWarp, sums[0] + sums[1] <= 1 << 14);
   }
 
-  template <typename Score>
-  INLINE float weight(const Score* s, int i, Remainder rest) const {
-    const float own = rest.shift[row_of(i)] * kLog2E + offset[row_of(i)];
-    return power_of_two(fmaf(float(s[i]), rest.factor[row_of(i)] * kLog2E, own));
+  static INLINE float weight(const Scores& s, int i, Exponent exponent) {
+    return power_of_two(fmaf(s[i], exponent.slope[row_of(i)], exponent.start[row_of(i)]));
   }
 
-  template <typename Score>
-  INLINE void weigh_16(const Score* s, Remainder rest, int key, float (&added)[2],
+  INLINE void weigh_16(const Scores& s, Exponent exponent, int key, float (&added)[2],
                        Word* weights) const {
     UNROLL for (int i = key / 2; i < key / 2 + 8; i += 2) {
-      const float low = weight(s, i, rest), high = weight(s, i + 1, rest);
+      const float low = weight(s, i, exponent), high = weight(s, i + 1, exponent);
       added[row_of(i)] += low + high;
       weights[i / 2] = pack<kOperandType>(low, high);
     }

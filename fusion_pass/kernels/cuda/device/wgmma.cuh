@@ -6,29 +6,6 @@
 
 namespace fusion_pass::cuda {
 
-// The first product's result.
-template <bool AreIntegers>
-struct ProductsOf {
-  using Type = Scores;
-};
-template <>
-struct ProductsOf<true> {
-  using Type = int[kKeys / 2];
-};
-using Products = ProductsOf<kQuantised>::Type;
-
-INLINE Scores& as_floats(Scores& s, Scores&) { return s; }
-
-INLINE Scores& as_floats(const int (&integers)[kKeys / 2], Scores& s) {
-  UNROLL for (int i = 0; i < kKeys / 2; ++i)
-    s[i] = integers[i];
-  return s;
-}
-
-// Tells the compiler that a register's value is dead, which a wgmma's operands do not.
-INLINE void forget(float& x) { asm volatile("" : "=f"(x)); }
-INLINE void forget(int& x) { asm volatile("" : "=r"(x)); }
-
 // A matrix in swizzled panels: groups of 8 rows are 1024 bytes apart.
 struct Descriptor {
   Word low;
@@ -49,8 +26,8 @@ INLINE void pin(float (&registers)[N]) {
     asm volatile("" : "+f"(registers[i])::"memory");
 }
 
-template <typename Integer, int N>
-INLINE void pin(Integer (&registers)[N]) {
+template <int N>
+INLINE void pin(Word (&registers)[N]) {
   UNROLL for (int i = 0; i < N; ++i)
     asm volatile("" : "+r"(registers[i])::"memory");
 }
@@ -65,15 +42,28 @@ INLINE void await_product(Result& result) {
   pin(result);
 }
 
+// 8-bit products are added to the bits of kIntegerBase. The 256 of the widest head stay under 2^22,
+// so their sum is a float with no conversion. Any other product ignores the old values, but its
+// operands do not tell the compiler that.
+INLINE void clear_scores(Scores& s) {
+  UNROLL for (float& score : s) {
+    if constexpr (kQuantised) {
+      score = kIntegerBase;
+    } else {
+      asm volatile("" : "=f"(score));
+    }
+  }
+  if (kQuantised) pin(s);
+}
+
 // `queries` is the warpgroup's first row.
-INLINE void start_scores(const char* queries, const char* keys, Products& s) {
+INLINE void start_scores(const char* queries, const char* keys, Scores& s) {
   const Descriptor q(queries, 16), k(keys, 16);
-  UNROLL for (int i = 0; i < kKeys / 2; ++i)
-    forget(s[i]);
   open_products();
   UNROLL for (int column = 0; column < kKeyColumns; column += 16) {
     const int panel = column / kPanel, byte = column % kPanel * 2;
-    wgmma_scores(s, q.at(panel * kRows * 128 + byte), k.at(panel * kKeys * 128 + byte), column > 0);
+    wgmma_scores(s, q.at(panel * kRows * 128 + byte), k.at(panel * kKeys * 128 + byte),
+                 kQuantised || column);
   }
   close_products();
 }
