@@ -154,34 +154,34 @@ class Baseline:
         if missing := [name for name in self._outputs if name not in got[0]]:
             raise MismatchError(f'it lacks the output "{missing[0]}"')
         ulp = max([2**-23, *(_ONE_ULP.get(value.dtype, 0) for value in tensors if value.dtype)])
-        against = partial(self._judge_against, got, tensors, ulp, nudge)
-        error, blank = max(self._errors(got, self.tensors).values()), self._is_blank(self.tensors)
+        against = partial(self._judge_against, tensors, ulp, nudge)
+        errors, blank = self._errors(got, self.tensors), self._is_blank(self.tensors)
+        error = max(errors.values())
         if (blank or error > TOLERANCE) and (truth := self._float32_results):
             # A 16-bit source may itself be far from the truth, and we may be nearer.
-            allowed = max(TOLERANCE, 8 * ulp)
-            if blank or max(self._errors(got, truth).values()) < error:
+            allowed, wide_errors = max(TOLERANCE, 8 * ulp), self._errors(got, truth)
+            if blank or max(wide_errors.values()) < error:
                 try:
-                    return against(truth, allowed, wide=True)
+                    return against(truth, wide_errors, allowed, wide=True)
                 except MismatchError:
                     # With float32 sites, only the source itself shows how the other layers round.
                     if blank or ulp > 2**-23:
                         raise
-            return against(self.tensors, allowed, wide=False)
-        return against(self.tensors, TOLERANCE, wide=False)
+            return against(self.tensors, errors, allowed, wide=False)
+        return against(self.tensors, errors, TOLERANCE, wide=False)
 
     def _judge_against(
         self,
-        got: Sequence[Feed],
         tensors: Sequence[Value],
         ulp: float,
         nudge: float,
         want: Sequence[Feed],
+        errors: dict[str, float],
         allowed: float,
         *,
         wide: bool,
     ) -> Verification:
         """`want` holds the source's results, which with `wide` were computed in float32."""
-        errors = self._errors(got, want)
         feeds = list(map(widened_feed, self.feeds)) if wide else self.feeds
         summary = replace(self._summary, error=max(errors.values()), against_float32=wide)
         if self._is_blank(want):
