@@ -154,7 +154,6 @@ class Consumer {
         pair = 0;
       return;
     }
-    pin(s);
     UNROLL for (int i = 0; i < kKeys / 2 * kQuantised; ++i)
       s[i] -= kIntegerBase;
     const bool is_bare = kQuantised && !kEveryTileHasWork && __all_sync(kWarp, factor > 0);

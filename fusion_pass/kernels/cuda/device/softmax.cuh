@@ -94,8 +94,8 @@ struct Softmax {
     return power_of_two(fmaf(s[i], exponent.slope[row_of(i)], exponent.start[row_of(i)]));
   }
 
-  INLINE void weigh_16(const Scores& s, Exponent exponent, int key, float (&added)[2],
-                       Word* weights) const {
+  static INLINE void weigh_16(const Scores& s, Exponent exponent, int key, float (&added)[2],
+                              Word* weights) {
     UNROLL for (int i = key / 2; i < key / 2 + 8; i += 2) {
       const float low = weight(s, i, exponent), high = weight(s, i + 1, exponent);
       added[row_of(i)] += low + high;
