@@ -17,12 +17,13 @@ string definition(const Variant& variant) {
 }
 
 // A function round one wgmma of 64 rows. In its PTX, @n stands for input n, whose real number
-// follows the accumulators'. Input 0 says whether it adds to them.
+// follows the accumulators'. Input 0 says whether it adds to them. ptxas runs one product at a time
+// if accumulators change their type between two, so those that ever hold integers go `as_bits`.
 string wgmma(const string& signature, int columns, const string& type, const string& operands,
-             const string& inputs) {
+             const string& inputs, bool as_bits = false) {
   const int count = columns / 2;
   const bool integers = type == "s8";
-  const string element = integers ? R"("+r"((int&)d[)" : R"("+f"(d[)";
+  const string element = as_bits ? R"("+r"((int&)d[)" : R"("+f"(d[)";
   string registers, outputs;
   for (int i = 0; i < count; ++i) {
     registers += (i ? ", %" : "%") + to_string(i);
@@ -39,10 +40,12 @@ string wgmma(const string& signature, int columns, const string& type, const str
 
 string hopper_products(const Variant& variant) {
   const string type = variant.features.operands == kHalf ? "f16" : "bf16";
-  const bool quantised = variant.features.quantised;
-  return wgmma("wgmma_scores(float* d, unsigned long long a, unsigned long long b, int adds)",
-               variant.tiling.keys, quantised ? "s8" : type,
-               quantised ? "@1, @2, adds" : "@1, @2, adds, 1, 1, 0, 0", R"("l"(a), "l"(b))") +
+  const string shared = "(float* d, unsigned long long a, unsigned long long b, int adds)";
+  const string descriptors = R"("l"(a), "l"(b))";
+  const int keys = variant.tiling.keys;
+  return wgmma("wgmma_scores" + shared, keys, type, "@1, @2, adds, 1, 1, 0, 0", descriptors,
+               variant.features.quantised) +
+         wgmma("wgmma_integers" + shared, keys, "s8", "@1, @2, adds", descriptors, true) +
          wgmma("wgmma_outputs(float* d, const unsigned* a, unsigned long long b, int adds)",
                variant.tiling.chunk, type, "{@1, @2, @3, @4}, @5, adds, 1, 1, 1",
                R"("r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))");

@@ -76,6 +76,12 @@ def cache(tmp_path, monkeypatch):
     return tmp_path / "cache"
 
 
+def stack_of_a_clean_build(*variant):
+    log = compile_variant(*variant)
+    assert "warning" not in log and "Performance Loss" not in log, log
+    return int(re.search(r"properties for attend\n.*?(\d+) bytes stack frame", log)[1])
+
+
 @pytest.mark.parametrize(
     ("name", "target"),
     [
@@ -87,17 +93,15 @@ def cache(tmp_path, monkeypatch):
 )
 @pytest.mark.sampled(6)
 def test_a_variant_compiles_cleanly(name, target):
-    log = compile_variant((COMMON | RARE)[name], *TARGETS[target])
-    assert "warning" not in log and "Performance Loss" not in log, log
-    stack = int(re.search(r"properties for attend\n.*?(\d+) bytes stack frame", log)[1])
+    stack = stack_of_a_clean_build((COMMON | RARE)[name], *TARGETS[target])
     assert name in RARE or stack <= 64, "the accumulators have left the registers"
 
 
 @pytest.mark.parametrize("size", [128, 80, 256])
 @pytest.mark.sampled(1)
 def test_an_8_bit_variant_compiles_cleanly(size):
-    log = compile_variant(features(size, CAUSAL, quantised=1), PREFILL, GPUS["sm_90"])
-    assert "warning" not in log and "Performance Loss" not in log, log
+    stack = stack_of_a_clean_build(features(size, CAUSAL, quantised=1), PREFILL, GPUS["sm_90"])
+    assert stack < 128, "more than the planner, which has few registers here, is on the stack"
 
 
 def test_a_gpu_newer_than_the_compiler_gets_ptx(cache):

@@ -18,6 +18,7 @@ from tests.kernels.harness import (
     run_poisoned,
 )
 from tests.kernels.test_step import assert_step_matches
+from tests.support import normal
 
 pytestmark = pytest.mark.skipif(not has_cuda(), reason="needs onnxruntime-gpu and an NVIDIA GPU")
 
@@ -138,12 +139,28 @@ def test_padding_that_all_but_fills_a_row_coarsens_no_key():
     assert relative_error(call) < 0.02
 
 
-@pytest.mark.parametrize("size", [100, 2e36])
-def test_a_late_tile_of_large_keys_takes_all_the_weight(size):
-    call = rounded(128, dtype=BF16)
-    call.key.tensor[:, :, :128] *= size  # the first keys are visited last
-    call.value.tensor[:, :, :128] = 5
+@pytest.mark.parametrize(("dtype", "size"), [(np.float16, 100), (BF16, 100), (BF16, 2e36)])
+@pytest.mark.parametrize("first", [0, 128, 256])  # the first keys are visited last
+def test_a_late_tile_of_large_keys_takes_all_the_weight(dtype, size, first):
+    call = rounded(128, dtype=dtype)
+    call.key.tensor[:, :, first : first + 128] *= size
+    call.value.tensor[:, :, first : first + 128] = 5
     np.testing.assert_allclose(output(call, call.query.tensor.shape), 5, rtol=0.01)
+
+
+@pytest.mark.parametrize("sharpness", [0.01, 1, 8])
+def test_8_bit_weights_add_up_to_1(sharpness):
+    call = rounded(128)
+    call.query.tensor[...] *= sharpness
+    call.value.tensor[...] = 1
+    np.testing.assert_allclose(output(call, call.query.tensor.shape), 1, atol=2**-8 + 2**-10)
+
+
+@pytest.mark.parametrize("size", [128, 256])
+def test_8_bit_tiles_with_a_bias_may_lie_anywhere_among_bare_ones(size):
+    is_biased = np.repeat(np.random.default_rng(0).random(82) < 0.2, 100)
+    bias = (is_biased * normal(1, 8200)).astype(np.float16)
+    assert relative_error(rounded(size, Term(bias=bias))) < 0.02
 
 
 @pytest.mark.parametrize("guard", [False, True])

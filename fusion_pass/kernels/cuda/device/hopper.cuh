@@ -4,18 +4,14 @@
 
 #include "cuda/device/hopper_norms.cuh"
 #include "cuda/device/hopper_producers.cuh"
+#include "cuda/device/hopper_products.cuh"
 #include "cuda/device/output.cuh"
-#include "cuda/device/wgmma.cuh"
 
 namespace fusion_pass::cuda {
 
-// A warpgroup starts one tile's product with V and the next tile's scores together, even across
-// items. The warpgroups take turns to do so, and one's softmax runs under another's products.
 class Consumer {
  public:
-  INLINE Consumer(const Arguments& a, int warp) : a_(a), warp_(warp), group_(warp / 4) {
-    if (group_ == kGroups - 1) pass_turn();
-  }
+  INLINE Consumer(const Arguments& a, int warp) : a_(a), warp_(warp), products_(warp / 4) {}
 
   INLINE void run() {
     for (int number; (number = control().await_number(slots_)) != kStop;) {
@@ -28,20 +24,14 @@ class Consumer {
   }
 
  private:
-  using Weights = Word[kKeys / 4];
-
   INLINE void run_until_pause() {
     Control& c = control();
     Scores s;
     Outputs o = {};  // never read, but without it some releases of ptxas serialise the products
     Weights weights;
     Scorer scorer = open_item();
-    c.queries.await_filled(items_);
-    c.keys.await_filled(tiles_);
-    clear_scores(s);
-    await_turn();
-    start_next_scores(s);
-    pass_turn();
+    products_.await_queries();
+    products_.start_first(s);
     for (;;) {
       const Item& item = c.slot(slots_).item;
       const int count = uniform(item.count);
@@ -53,60 +43,111 @@ class Consumer {
           kPacked && __all_sync(kWarp, rows.end <= first_row() || rows.begin >= first_row() + 16);
       if (is_idle_) softmax.maximum[0] = softmax.maximum[1] = INF;
       const Visit first = visit(item, 0);
-      const float factor = key_factor(first);
+      const float factor = kQuantised ? own_factor(products_.factors()) : 0;
       await_scores(s);
+      if (kQuantised) remove_base(s);
       weigh(scorer, s, factor, first.keys, softmax, o, false, weights);
-      _Pragma("unroll 1") for (int step = 1; step < count; ++step)
-          visit_next(item, step, scorer, s, softmax, o, weights);
-      c.queries.release_for_warp(items_++);
+      _Pragma("unroll 1") for (int step = 1; step < count; ++step) {
+        if constexpr (kQuantised) {
+          visit_integers(item, step, count, scorer, s, softmax, o, weights);
+        } else {
+          visit_floats(item, step, count, scorer, s, softmax, o, weights);
+        }
+      }
+      products_.release_queries();
       if (c.await_number(++slots_) < 0) {
-        start_outputs(weights, ValueRing::tile(tiles_ - 1), count > 1, o);
-        await_product<0>(o);
-        c.values.release_for_warp(tiles_ - 1);
+        products_.start_last(weights, count > 1, o);
+        products_.await_outputs<0>(o);
         return finish_item(softmax, o);
       }
-      c.queries.await_filled(items_);
-      start_both(weights, count > 1, o, s);
+      products_.await_queries();
+      products_.start_both(weights, count > 1, o, s);
       scorer = open_item();
-      await_outputs(o);
+      products_.await_outputs<1>(o);
       finish_item(softmax, o);
     }
   }
 
-  // A tile is looked up while its products run, unless a bias must be asked for before them. 8-bit
-  // products leave no time for that, so there it is done only if the guess will not do.
-  INLINE void visit_next(const Item& item, int step, Scorer& scorer, Scores& s, Softmax& softmax,
-                         Outputs& o, Weights& weights) {
+  // Goes on from `step` while guesses hold, and leaves it at the last tile that it took. A tile is
+  // looked up while its products run, unless a bias must be asked for before them.
+  INLINE void visit_floats(const Item& item, int& step, int count, Scorer& scorer, Scores& s,
+                           Softmax& softmax, Outputs& o, Weights& weights) {
     constexpr bool kIsEarly = early_term() >= 0;
-    Visit own{};
-    if (kIsEarly) scorer.prepare(own = visit(item, step));
-    start_both(weights, step > 1, o, s);
-    if (!kIsEarly && !kQuantised) scorer.prepare(own = visit(item, step));
-    const float factor = key_factor(own);
-    const bool guesses = !kEveryTileHasWork && __all_sync(kWarp, softmax.steady & (factor > 0));
-    Exponent exponent = softmax.exponent_of(scorer.bare(factor), kQuantised ? kIntegerBase : 0);
-    if (kQuantised) pin(exponent.slope), pin(exponent.start);  // so it is ready before the scores
-    await_outputs(o);
-    await_scores(s);
-    if (guesses && softmax.guess(s, exponent, weights)) return;
-    if (!kIsEarly && kQuantised) scorer.prepare(visit(item, step));
+    _Pragma("unroll 1") for (;; ++step) {
+      Visit own{};
+      if (kIsEarly) scorer.prepare(own = visit(item, step));
+      products_.start_both(weights, step > 1, o, s);
+      if (!kIsEarly) scorer.prepare(own = visit(item, step));
+      const bool guesses = !kEveryTileHasWork && __all_sync(kWarp, softmax.steady & own.is_bare());
+      const Exponent exponent = softmax.exponent_of(scorer.bare(1));
+      products_.await_outputs<1>(o);
+      await_scores(s);
+      if (!guesses) break;
+      const bool holds = softmax.guess(s, exponent, weights);
+      if (holds & (step + 1 < count)) continue;
+      if (holds) return;
+      break;
+    }
+    weigh(scorer, s, 0, kKeys, softmax, o, true, weights);
+  }
+
+  // The same for 8-bit Q and K, whose products are too short to hide another warpgroup's softmax.
+  // So most of the product with V comes after the scores, and runs under this one's own. It still
+  // reads the old weights then, so two sets of them take turns. An item's last tile is not guessed.
+  INLINE void visit_integers(const Item& item, int& step, int count, Scorer& scorer, Scores& s,
+                             Softmax& softmax, Outputs& o, Weights& weights) {
+    constexpr int kAhead = 32;
+    Exponent unit = softmax.exponent_of(scorer.bare(1));
+    UNROLL for (int r = 0; r < 2; ++r) {
+      unit.slope[r] = kept(unit.slope[r]);
+      unit.start[r] = kept(softmax.steady ? unit.start[r] : INF);  // which stops any guess
+    }
+    products_.await_keys();
+    float factor, factors = products_.factors();
+    const auto guess = [&](Weights& old, Weights& fresh) INLINE_LAMBDA {
+      const bool has_next = step + 1 < count;
+      factor = own_factor(factors);
+      products_.start_both<kAhead>(old, step > 1, o, s);
+      const Exponent exponent = unit.for_integers(factor);
+      const bool guesses =
+          !kEveryTileHasWork && __all_sync(kWarp, has_next & (factor > 0) & exponent.is_finite());
+      factors = products_.await_values_and_next(has_next);
+      products_.await_scores<1>(s);
+      const bool holds = guesses && softmax.guess(s, exponent, fresh);
+      products_.await_outputs<0>(o);
+      products_.advance();
+      if (!holds) return remove_base(s), false;
+      return ++step, true;
+    };
+    // Each warp may leave this loop and come back, but all must start a tile's products at the same
+    // instruction, so the step picks it. After a plain copy ptxas may give both sets of weights the
+    // same registers. So the copy multiplies by a 1 that it cannot see.
+    const Word one = a_.grid.pack;
+    _Pragma("unroll 1") for (Weights others;;) {
+      if (step % 2) {
+        if (!guess(weights, others)) break;
+      } else {
+        UNROLL for (int i = 0; i < kKeys / 4; ++i)
+          others[i] = weights[i] * one;
+      }
+      if (!guess(others, weights)) break;
+    }
+    scorer.prepare(visit(item, step));
     weigh(scorer, s, factor, kKeys, softmax, o, true, weights);
   }
 
-  // What the products of a bare tile are multiplied by, or 0 for any other tile.
-  INLINE float key_factor(Visit visit) const {
-    const float* factors = control().factors[kQuantised ? KeyRing::stage(tiles_) : 0];
-    return kQuantised ? __shfl_sync(kWarp, lane() < 4 ? factors[lane()] : 0, quad_lane())
-                      : visit.is_bare();
+  static INLINE void remove_base(Scores& s) {
+    UNROLL for (int i = 0; i < kKeys / 2; ++i)
+      s[i] -= kIntegerBase;
+    pin(s);  // or the loop above copies the scores for every tile
   }
+
+  // ptxas would otherwise compute the number again wherever it is used.
+  static INLINE float kept(float x) { return __shfl_sync(kWarp, x, lane()); }
+
+  static INLINE float own_factor(float factors) { return __shfl_sync(kWarp, factors, quad_lane()); }
 
   INLINE int first_row() const { return 16 * warp_; }
-
-  INLINE void await_turn() const { asm volatile("bar.sync %0, 256;" ::"r"(1 + group_) : "memory"); }
-
-  INLINE void pass_turn() const {
-    asm volatile("bar.arrive %0, 256;" ::"r"(1 + (group_ + 1) % kGroups) : "memory");
-  }
 
   INLINE Visit visit(const Item& item, int step) const {
     Visit visit = item.visit(step);
@@ -121,30 +162,10 @@ class Consumer {
     return scorer;
   }
 
-  INLINE void start_next_scores(Scores& s) const {
-    start_scores(QueryRing::tile(items_) + group_ * 64 * 128, KeyRing::tile(tiles_), s);
-  }
-
-  // Even a barrier that is open takes time to pass, so K and V are each awaited while a product
-  // runs.
-  INLINE void start_both(Weights& weights, bool adds, Outputs& o, Scores& s) const {
-    await_turn();
-    start_outputs(weights, ValueRing::tile(tiles_ - 1), adds, o);
-    clear_scores(s);
-    control().keys.await_filled(tiles_);
-    start_next_scores(s);
-    pass_turn();
-  }
-
-  INLINE void await_outputs(Outputs& o) const {
-    await_product<1>(o);
-    control().values.release_for_warp(tiles_ - 1);
-  }
-
   INLINE void await_scores(Scores& s) {
-    control().values.await_filled(tiles_);
-    await_product<0>(s);
-    control().keys.release_for_warp(tiles_++, kKeyReaders);
+    products_.await_values();
+    products_.await_scores<0>(s);
+    products_.advance();
   }
 
   INLINE void weigh(Scorer& scorer, Scores& s, float factor, int keys, Softmax& softmax, Outputs& o,
@@ -154,11 +175,9 @@ class Consumer {
         pair = 0;
       return;
     }
-    UNROLL for (int i = 0; i < kKeys / 2 * kQuantised; ++i)
-      s[i] -= kIntegerBase;
     const bool is_bare = kQuantised && !kEveryTileHasWork && __all_sync(kWarp, factor > 0);
-    softmax.weigh(s, is_bare ? scorer.bare(factor) : scorer.apply(s), keys, o, has_outputs,
-                  weights);
+    softmax.weigh(s, is_bare ? scorer.bare(factor) : scorer.apply(s, fabsf(factor)), keys, o,
+                  has_outputs, weights);
   }
 
   INLINE void finish_item(const Softmax& softmax, Outputs& o) const {
@@ -175,14 +194,16 @@ class Consumer {
   }
 
   const Arguments& a_;
-  const int warp_, group_;
-  Word slots_ = 0, items_ = 0, tiles_ = 0;
+  const int warp_;
+  Products products_;
+  Word slots_ = 0;
   bool is_idle_ = false;
 };
 
 // The first warpgroup hands most of its registers to the others.
-constexpr int kProducerRegisters = kGroups == 2 ? 40 : 32;
-constexpr int kConsumerRegisters = kGroups == 2 ? 232 : kGroups == 3 ? 160 : 112;
+static_assert(!kQuantised || kGroups == 2);
+constexpr int kProducerRegisters = kQuantised ? 24 : kGroups == 2 ? 40 : 32;
+constexpr int kConsumerRegisters = kQuantised ? 240 : kGroups == 2 ? 232 : kGroups == 3 ? 160 : 112;
 
 extern "C" __global__ void __launch_bounds__(kThreads, 1)
     attend(const __grid_constant__ Arguments a, const __grid_constant__ TensorMaps maps) {

@@ -3,6 +3,7 @@
 
 #include "cuda/device/items.cuh"
 #include "cuda/device/pipeline.cuh"
+#include "cuda/device/wgmma.cuh"
 
 namespace fusion_pass::cuda {
 
@@ -41,8 +42,10 @@ struct Control {
   Ring<kSlots> items;
   Barrier nearly_loaded[kSlots];
   Slot slots[kSlots];
-  // With each 8-bit tile of K: its lane steps if it is bare, and otherwise 0.
+  // With each 8-bit tile of K: its lane steps, negated if it is not bare. They are 0 if its keys
+  // share no steps.
   float factors[kQuantised ? kStages : 1][4];
+  RootOfBase root;
 
   INLINE void initialise() {
     queries.initialise(kConsumerWarps + (kTerms ? 32 : 0));
@@ -52,6 +55,7 @@ struct Control {
     items.initialise(kThreads - (kTerms ? 32 : 64), 32);
     UNROLL for (int i = 0; i < kSlots; ++i)
       nearly_loaded[i].initialise(1);
+    if (kQuantised) root.initialise();
     asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
   }
 

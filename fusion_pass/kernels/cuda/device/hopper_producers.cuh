@@ -120,10 +120,10 @@ INLINE void load_tile(const Arguments& a, Tiles& ring, Word count, const TensorM
 
 INLINE void share_factors(const Arguments& a, Word count, int batch, int kv_head, Visit visit) {
   const Index tile = (batch * a.problem.kv_heads + kv_head) * a.grid.key_tiles + visit.key / kKeys;
-  const float factor = visit.is_bare() ? __ldg(a.lane_steps + 4 * tile + quad_lane()) : 0;
+  const float step = visit.keys > 0 ? __ldg(a.lane_steps + 4 * tile + quad_lane()) : 0;
   control().keys.await_free(count);
-  if (lane() < 4) control().factors[KeyRing::stage(count)][lane()] = factor;
-  control().keys.full[KeyRing::stage(count)].arrive_for_warp(kFactorLanes);
+  if (lane() < 4) control().factors[count % kStages][lane()] = visit.is_bare() ? step : -step;
+  control().keys.full[count % kStages].arrive_for_warp(kFactorLanes);
 }
 
 // While the first item is planned, its queries and its likely first keys can be on their way.
@@ -143,6 +143,10 @@ INLINE void prefetch_first_item(const Arguments& a, const TensorMaps& maps, bool
   ask(&control().keys, maps.key, p.key, kv_head, key);
 }
 
+// The next item is claimed once the tile that is this far from an item's end is on its way. With
+// large heads, two tiles are too few to hide the planning.
+constexpr int kLead = kHeadSize > 64 ? 4 : 2;
+
 // One warp loads Q and K, and another V, so that neither waits for the other's buffers.
 INLINE void load_tiles(const Arguments& a, const TensorMaps& maps, bool loads_values) {
   const Problem& p = a.problem;
@@ -158,7 +162,7 @@ INLINE void load_tiles(const Arguments& a, const TensorMaps& maps, bool loads_va
     Barrier& nearly_loaded = c.nearly_loaded[count % kSlots];
     const Item& item = c.slot(count).item;
     const int batch = item.tile.batch, kv_head = item.tile.kv_head(p);
-    if (!loads_values && item.count <= 1) nearly_loaded.arrive_for_warp();
+    if (!loads_values && item.count < kLead) nearly_loaded.arrive_for_warp();
     if (!loads_values && number != kPause) {
       const int first = item.tile.index * kRows;
       load_tile<false>(a, c.queries, items++, maps.query, p.query, batch, item.tile.unit, first,
@@ -173,7 +177,7 @@ INLINE void load_tiles(const Arguments& a, const TensorMaps& maps, bool loads_va
       } else {
         if constexpr (kQuantised) share_factors(a, tiles, batch, kv_head, visit);
         load_tile<false>(a, c.keys, tiles, maps.key, p.key, batch, kv_head, visit.key, run);
-        if (step == item.count - 2) nearly_loaded.arrive_for_warp();
+        if (step == item.count - kLead) nearly_loaded.arrive_for_warp();
       }
     }
   }

@@ -46,10 +46,34 @@ class Barrier {
         : "memory");
   }
 
+  // It takes no longer to ask two barriers than one.
+  INLINE void wait_with(Word parity, const Barrier& other, Word other_parity) const {
+    asm volatile(
+        "{\n.reg .pred done, too;\n"
+        "again: mbarrier.try_wait.parity.shared.b64 done, [%0], %1;\n"
+        "mbarrier.try_wait.parity.shared.b64 too, [%2], %3;\n"
+        "and.pred done, done, too;\n@!done bra again;\n}" ::"r"(address()),
+        "r"(parity), "r"(other.address()), "r"(other_parity)
+        : "memory");
+  }
+
   INLINE Word address() const { return shared_address(this); }
 
  private:
   unsigned long long state_;
+};
+
+// Where a ring's buffer is, and in which of its barriers' phases.
+template <int Stages>
+struct Place {
+  Word stage, parity;
+
+  INLINE Place(Word count) : stage(count % Stages), parity(count / Stages % 2) {}
+
+  // Cheaper than a division by 3.
+  INLINE void advance(bool moves = true) {
+    if ((stage += moves) == Stages) stage = 0, parity ^= 1;
+  }
 };
 
 // Both ends count the buffers that have passed through.
@@ -62,15 +86,14 @@ struct Ring {
       full[i].initialise(writers), empty[i].initialise(readers);
   }
 
-  static INLINE Word stage(Word count) { return count % Stages; }
-  INLINE void await_filled(Word count) const { full[stage(count)].wait(count / Stages % 2); }
-  INLINE void await_released(Word count) const { empty[stage(count)].wait(count / Stages % 2); }
+  INLINE void await_filled(Place<Stages> at) const { full[at.stage].wait(at.parity); }
+  INLINE void await_released(Place<Stages> at) const { empty[at.stage].wait(at.parity); }
   // A new barrier counts as having completed the phase before its first.
   INLINE void await_free(Word count) const { await_released(count + Stages); }
   // A reader is a thread, or a warp if only its products read the buffer.
-  INLINE void release(Word count) { empty[stage(count)].arrive(); }
-  INLINE void release_for_warp(Word count, int lanes = 1) {
-    empty[stage(count)].arrive_for_warp(lanes);
+  INLINE void release(Place<Stages> at) { empty[at.stage].arrive(); }
+  INLINE void release_for_warp(Place<Stages> at, int lanes = 1) {
+    empty[at.stage].arrive_for_warp(lanes);
   }
 };
 
@@ -80,8 +103,8 @@ struct TileRing : Ring<Stages> {
   static constexpr int kPanels = (Columns + kPanel - 1) / kPanel, kPanelBytes = Rows * 128;
   static constexpr int kTileBytes = kPanels * kPanelBytes, kEnd = Offset + Stages * kTileBytes;
 
-  static INLINE const char* tile(Word count) {
-    return shared_memory + Offset + count % Stages * kTileBytes;
+  static INLINE const char* tile(Place<Stages> at) {
+    return shared_memory + Offset + at.stage * kTileBytes;
   }
 
   // For a whole warp, which waits more cheaply than a lone lane. What lies outside the tensor

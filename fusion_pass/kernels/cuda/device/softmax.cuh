@@ -13,6 +13,17 @@ INLINE float pivot(float maximum) { return maximum == -INF ? 0 : maximum; }
 // A weight is 2 to the power of s * slope + start, for each of a lane's rows.
 struct Exponent {
   float slope[2], start[2];
+
+  // For 8-bit products that are too large by kIntegerBase. Taking that out here saves an addition
+  // for each, and errs as if a product were off by 2 or so.
+  INLINE Exponent for_integers(float key_step) const {
+    Exponent e;
+    UNROLL for (int r = 0; r < 2; ++r)
+      e.slope[r] = slope[r] * key_step, e.start[r] = start[r] - kIntegerBase * e.slope[r];
+    return e;
+  }
+
+  INLINE bool is_finite() const { return fabsf(start[0] + start[1]) < INF; }
 };
 
 struct Softmax {
@@ -31,14 +42,10 @@ struct Softmax {
     }
   }
 
-  // For products that are too large by `base`. Taking kIntegerBase out here saves an addition for
-  // each, and errs as if a product were off by 2 or so.
-  INLINE Exponent exponent_of(Remainder rest, float base = 0) const {
+  INLINE Exponent exponent_of(Remainder rest) const {
     Exponent e;
-    UNROLL for (int r = 0; r < 2; ++r) {
+    UNROLL for (int r = 0; r < 2; ++r)
       e.slope[r] = rest.factor[r] * kLog2E, e.start[r] = rest.shift[r] * kLog2E + offset[r];
-      if (base) e.start[r] -= base * e.slope[r];
-    }
     return e;
   }
 
@@ -77,10 +84,10 @@ struct Softmax {
   // Its first try alone, for a whole tile while the maxima are steady.
   INLINE bool guess(const Scores& s, Exponent exponent, Word (&weights)[kWarpKeys / 4]) {
     float added[2] = {-0.f, -0.f};
-    UNROLL for (int r = 0; r < 2 * kQuantised; ++r)
-      added[r] = 0 * exponent.start[r];  // NaN if that has overflowed, so the guess fails
     UNROLL for (int key = 0; key < kWarpKeys; key += 16)
       weigh_16(s, exponent, key, added, weights);
+    if constexpr (kQuantised && kOperands == kHalf)
+      added[0] = rough_sum(weights, 0), added[1] = rough_sum(weights, 1);
     if ((steady = are_moderate(added))) sum[0] += added[0], sum[1] += added[1];
     return steady;
   }
@@ -88,6 +95,15 @@ struct Softmax {
  private:
   static INLINE bool are_moderate(const float (&sums)[2]) {
     return __all_sync(kWarp, sums[0] + sums[1] <= 1 << 14);
+  }
+
+  // Of a row's float16 weights, in half the instructions. It errs by at most 2^-8 of itself.
+  static INLINE float rough_sum(const Word* weights, int r) {
+    Word sums[2] = {weights[r], weights[2 + r]};
+    UNROLL for (int i = 2; i < kWarpKeys / 8; ++i)
+      asm("add.f16x2 %0, %0, %1;" : "+r"(sums[i % 2]) : "r"(weights[2 * i + r]));
+    asm("add.f16x2 %0, %0, %1;" : "+r"(sums[0]) : "r"(sums[1]));
+    return widen<Type::f16>(sums[0]) + widen<Type::f16>(sums[0] >> 16);
   }
 
   static INLINE float weight(const Scores& s, int i, Exponent exponent) {

@@ -19,7 +19,13 @@ class Steps {
   INLINE float of_query(int r) const { return queries_[r].x; }
   INLINE float centre(int r) const { return queries_[r].y; }
 
-  INLINE void restore(const Arguments& a, Visit visit, Scores& s) const {
+  // `shared` is the step of all the lane's keys, or 0 if each has its own, which is then fetched.
+  INLINE void restore(const Arguments& a, Visit visit, float shared, Scores& s) const {
+    if (__all_sync(kWarp, shared > 0)) {
+      UNROLL for (int i = 0; i < kWarpKeys / 2; ++i)
+        s[i] = fmaf(s[i] * shared, of_query(row_of(i)), centre(row_of(i)));
+      return;
+    }
     const Index tile = first_tile_ + min(Word(visit.key) / kKeys, a.grid.key_tiles - 1u);
     const float* keys = a.key_steps + tile * kKeys + 2 * quad_lane();
     UNROLL for (int i = 0; i < kWarpKeys / 2; i += 4) {

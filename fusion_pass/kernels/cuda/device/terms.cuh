@@ -73,8 +73,8 @@ class Scorer {
     return rest;
   }
 
-  INLINE Remainder apply(Scores& s) {
-    if (kQuantised) steps_.restore(*a_, visit_, s);
+  INLINE Remainder apply(Scores& s, float key_step = 0) {
+    if (kQuantised) steps_.restore(*a_, visit_, key_step, s);
     Remainder rest;
     if (!visit_.plain) {
       apply_terms<false>(s);
