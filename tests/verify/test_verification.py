@@ -7,7 +7,9 @@ import pytest
 import fusion_pass
 from fusion_pass.cli.comparison import verify_pair
 from fusion_pass.formats.onnx.editor import Editor
+from fusion_pass.kernels.library import loop_timings
 from fusion_pass.op import stored
+from fusion_pass.op.precision import BOUNDS
 from fusion_pass.progress import silent
 from fusion_pass.verify import memory
 from fusion_pass.verify.compare import difference
@@ -115,14 +117,21 @@ def test_float32_attention_in_a_float16_model_is_no_mismatch_but_a_real_change_i
         verify_pair(source, wrong, None, silent)
 
 
-@pytest.mark.parametrize("mode", ["fp32", "int8"])
-def test_float16_scores_in_a_site_with_a_float32_output_are_no_mismatch(mode):
+@pytest.mark.parametrize(
+    ("mode", "loop"), [("fp32", "floats"), ("int8", "floats"), ("int8", "pairs")]
+)
+def test_float16_scores_in_a_site_with_a_float32_output_are_no_mismatch(mode, loop, monkeypatch):
+    if loop not in loop_timings():
+        pytest.skip("this CPU has no bfloat16 products")
+    monkeypatch.setenv("FUSION_PASS_PRODUCTS", loop)  # or a timing would choose it
     net = Net()
     q, k, v = qkv(net)
     y = net.attention(net.cast(q, np.float16), net.cast(k, np.float16), v, net.cast)
     model = net.model(net.Tanh(net.MatMul(y, net.weight(normal(D, D)))))
     report = fusion_pass.fuse(model, softmax_precision=mode).report
-    assert report.fused == 1 and report.verification.error < 0.05
+    assert report.fused == 1 and report.sites[0].error < BOUNDS[mode].weights
+    whole = report.verification
+    assert whole.error < (2**-7 if loop == "floats" else whole.sensitivity)
 
 
 def test_outputs_with_no_finite_value_are_not_called_equal():
