@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from fusion_pass.op import reference
-from fusion_pass.op.attention import Attention, Operand, Term
+from fusion_pass.op.attention import Attention, Layout, Operand, Term
 from tests.kernels.cases import random_packed
 from tests.kernels.harness import BoundOp, error_bound, forced, is_cuda, run_poisoned
 from tests.support import normal
@@ -26,6 +26,23 @@ def test_random_packed_calls_match_the_reference(isa, first):
             like = replace(like, precision={2: "bf16", 4: "fp32"}[dtype.itemsize])
         bound = 2 * error_bound(like, isa)
         np.testing.assert_allclose(got, want, rtol=0, atol=bound, equal_nan=False, err_msg=seed)
+
+
+@pytest.mark.parametrize("kv_heads", [4, 2])
+def test_packed_tokens_may_have_one_tensor_for_q_k_and_v(isa, kv_heads):
+    present = np.arange(200) < np.reshape([200, 3, 131], (3, 1, 1, 1))
+    total = 4 + 2 * kv_heads
+    joined = normal(1, int(present.sum()), total * 64, dtype=np.float16)
+    parts = (0, 4), (4, kv_heads), (4 + kv_heads, kv_heads)
+    attention = Attention(
+        *(Operand(joined, Layout("bshd", total, *part)) for part in parts),
+        scale=0.125,
+        slots=np.where(present, present.cumsum().reshape(present.shape) - 1, -1),
+    )
+    want = reference.attend(attention)
+    with forced(isa, 2):
+        got = run_poisoned(attention, want.shape)
+    np.testing.assert_allclose(got, want, rtol=0, atol=5e-3, equal_nan=False)
 
 
 def packed(slots, **changes):

@@ -43,6 +43,13 @@ def described(node: ir.Node) -> Attention[ir.Value]:
     return attention
 
 
+def redescribe(node: ir.Node, attention: Attention[ir.Value]) -> None:
+    """Gives a node of today's version other inputs and attributes."""
+    attributes: dict[str, Any] = stored.encode(attention)
+    set_inputs(node, list(attention.inputs.values()))
+    node.attributes.update({x.name: x for x in ir.convenience.convert_attributes(attributes)})
+
+
 def in_view(node: Node) -> Attention[Value]:
     values = {value.handle: value for value in node.operands}
     return described(node.handle).map(values.__getitem__)

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import onnx_ir as ir
 
 from fusion_pass.formats.onnx.editor import Editor
-from fusion_pass.formats.onnx.op import described, in_view, set_inputs
+from fusion_pass.formats.onnx.op import described, in_view, redescribe, set_inputs
+from fusion_pass.formats.onnx.projections import join_projections
 from fusion_pass.formats.onnx.targets.native import Native
 from fusion_pass.formats.onnx.view import read_shapes, standard_opset
 from fusion_pass.graph.names import NATIVE_OP
 from fusion_pass.graph.recipes.detach import detached
 from fusion_pass.graph.view import Node
-from fusion_pass.op import stored
 from fusion_pass.passes.packing.choice import choose, notes
 from fusion_pass.passes.packing.plan import Plan
 from fusion_pass.passes.packing.settings import new_bounds, new_shape
@@ -49,6 +48,8 @@ def pack(model: ir.Model, *, unspecified: bool) -> Packed:
     editor = Editor(model, view)
     real = {name: mask for plan in choice.plans for name, mask in _apply(editor, plan).items()}
     editor.finish(real.values())
+    join_projections(editor, (site.handle for site in choice.sites))
+    editor.remove_dead(real.values())
     Native(model).define_ops(editor := Editor(model, read_shapes(model)))
     editor.remove_dead(real.values())
     return Packed(
@@ -66,12 +67,7 @@ def _apply(editor: Editor, plan: Plan) -> dict[str, ir.Value]:
     for node, placement in plan.region.nodes.items():
         _free_of_sizes(editor, node, placement)
     for site in plan.sites:
-        attention = replace(described(site.handle), slots=writer.write(plan.slots))
-        attributes: dict[str, Any] = stored.encode(attention)
-        set_inputs(site.handle, list(attention.inputs.values()))
-        site.handle.attributes.update(
-            {x.name: x for x in ir.convenience.convert_attributes(attributes)}
-        )
+        redescribe(site.handle, replace(described(site.handle), slots=writer.write(plan.slots)))
     real = {value.name: writer.write(mask) for value, mask in plan.real.items()}
     for value, tensor in plan.outputs.items():
         _put_in_its_place(editor, value.handle, writer.write(tensor))
