@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from enum import IntEnum
+from itertools import accumulate
 from typing import Any, Generic, Literal, TypeVar
 
 from fusion_pass.op.schema import inputs_of, spec_of
@@ -178,6 +179,15 @@ class Attention(Generic[T]):
         """With no rotation, cache or packing. The caller puts what they give in their place."""
         changes: dict[str, Any] = {x.name: x.default for x in fields(self) if x.name in STEP_FIELDS}
         return replace(self, **changes)
+
+    def with_joined_matrices(self, joined: T) -> Attention[T]:
+        """With Q, K and V side by side in one tensor. Each must be whole, with merged heads."""
+        counts = [x.layout.merged_heads for x in self.matrices]
+        query, key, value = (
+            Operand(joined, Layout("bshd", sum(counts), first, count))
+            for first, count in zip(accumulate([0, *counts]), counts, strict=False)
+        )
+        return replace(self, query=query, key=key, value=value)
 
     def spelled_out(self, starts: T, lengths: T, positions: T) -> Attention[T]:
         """With what `last` stands for in its place."""

@@ -8,8 +8,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
-from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -48,13 +46,7 @@ def join_projections(editor: Editor, ops: Iterable[ir.Node]) -> None:
 def _join(editor: Editor, op: ir.Node, joined: ir.Value, weights: Sequence[ir.Value]) -> None:
     for kind, weight in zip(("MatMul", "Add"), weights, strict=False):
         joined = editor.builder(op)(kind, joined, weight)
-    attention = described(op)
-    counts = [x.layout.merged_heads for x in attention.matrices]
-    query, key, value = (
-        Operand(joined, Layout("bshd", sum(counts), first, count))
-        for first, count in zip(accumulate([0, *counts]), counts, strict=False)
-    )
-    redescribe(op, replace(attention, query=query, key=key, value=value))
+    redescribe(op, described(op).with_joined_matrices(joined))
 
 
 def _joined(editor: Editor, weights: Sequence[ir.Value]) -> ir.Value:

@@ -6,8 +6,6 @@ The plugin takes some tens of microseconds to call an extension's op, which two 
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import replace
-from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -54,12 +52,7 @@ def _join(op: FusionPassSDPA, build: Builder, readers: Counter[Port]) -> None:
     joined = build("MatMul", source, weights, transpose_a=False, transpose_b=is_transposed)
     if bias:
         joined = build("Add", joined, build("Concat", *(part.bias for part in parts), axis=-1))
-    counts = [x.layout.merged_heads for x in attention.matrices]
-    query, key, value = (
-        Operand(joined, Layout("bshd", sum(counts), first, count))
-        for first, count in zip(accumulate([0, *counts]), counts, strict=False)
-    )
-    op.become(replace(attention, query=query, key=key, value=value))
+    op.become(attention.with_joined_matrices(joined))
 
 
 def _joined(build: Builder, weights: list[Port], axis: int) -> Port:
