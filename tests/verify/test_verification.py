@@ -130,8 +130,7 @@ def test_float16_scores_in_a_site_with_a_float32_output_are_no_mismatch(mode, lo
     model = net.model(net.Tanh(net.MatMul(y, net.weight(normal(D, D)))))
     report = fusion_pass.fuse(model, softmax_precision=mode).report
     assert report.fused == 1 and report.sites[0].error < BOUNDS[mode].weights
-    whole = report.verification
-    assert whole.error < (2**-7 if loop == "floats" else whole.sensitivity)
+    assert report.verification.error < {"floats": 2**-7, "pairs": 2**-4}[loop]
 
 
 def test_outputs_with_no_finite_value_are_not_called_equal():
