@@ -18,9 +18,9 @@ def is_present(slots: Recipe) -> Recipe:
 
 def unpacked(x: Recipe, slots: Recipe) -> Recipe:
     """From [1, tokens, ...] to [batch, length, ...]. An absent token is zeros."""
-    zeros = recipe.expand(recipe.constant(0, x.dtype), (1, 1, *x.shape[2:]))
-    rows = recipe.gather(recipe.concat([x, zeros], 1), slots, 1)
-    return recipe.reshape(rows, rows.shape[1:])
+    rows = recipe.reshape(x, x.shape[1:])  # not last, where it would copy a model's output
+    zeros = recipe.expand(recipe.constant(0, x.dtype), (1, *rows.shape[1:]))
+    return recipe.gather(recipe.concat([rows, zeros], 0), slots, 0)
 
 
 def padded_matrix(x: Recipe, slots: Recipe) -> Recipe:

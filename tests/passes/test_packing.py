@@ -6,7 +6,7 @@ import pytest
 import fusion_pass
 from fusion_pass.passes.packing import plan
 from models.encoder import WIDTH, Encoder
-from models.net import MIN
+from models.net import MIN, Net
 from tests.passes.support import (
     FEEDS,
     PADDINGS,
@@ -16,7 +16,7 @@ from tests.passes.support import (
     packed_sites,
     tokens_computed,
 )
-from tests.support import assert_close, command, run
+from tests.support import assert_close, command, normal, run
 
 RIGHT = feed_of(PADDINGS["right"])
 REAL = 14  # of its 27 tokens
@@ -161,6 +161,18 @@ def test_a_mask_that_is_not_just_zeros_and_ones_keeps_its_meaning():
     e = Encoder()
     feed = feed_of(["110200", "111000", "001021"])  # 2 makes a key outweigh the real ones
     assert packed_sites(checked(e.net.model(masked_mean(e)), [feed])) == 2
+
+
+def test_a_padded_key_that_is_nearly_as_strong_as_its_rows_real_ones_keeps_its_weight():
+    net = Net()
+    x, bias = net.input("x", ["b", 1, 4, WIDTH]), net.input("bias", ["b", 1, 1, 4])
+    source = net.model(net.attention(x, x, x, lambda s: net.Add(s, bias)))
+    biases = np.float32([[0, 0, -2e4, -2e4], [-8999.5, -9000.5, -2e4, -2e4], [-2e4] * 4])
+    feed = {"x": normal(3, 1, 4, WIDTH) / 8, "bias": biases.reshape(3, 1, 1, 4)}
+    result = fusion_pass.fuse(source, verify=False, unspecified_padding=True)
+    assert packed_sites(result) == 1
+    (want,) = run(source, feed)
+    assert_close(run(result.model, feed), [want * (biases > -9000)[:, None, :, None]], 2e-3)
 
 
 def test_a_position_that_is_chosen_by_the_states_themselves_ends_the_region():

@@ -30,7 +30,10 @@ def kept_tokens(
         seen = either(real, algebra("And", needed, algebra("Not", anywhere(algebra, real))))
     for own in paddings:
         gains = algebra.plain("Where", seen, own.gain, number(-LOWEST), dtype=FLOAT32)
-        least = recipe.make("RowMinimum", [gains], FLOAT32, (*gains.shape[:KEY], 1))
+        # Real keys gain much alike, so one bound serves every row, and spares a reduction below.
+        # A padded key that is read would drag that bound down, and keep the padding of all rows.
+        by_row = recipe.make("RowMinimum", [gains], FLOAT32, (*gains.shape[:KEY], 1))
+        least = _minimum(gains) if needed is real else by_row
         most = (
             algebra("Max", own.gain, number(own.ceiling)) if own.ceiling > -math.inf else own.gain
         )
@@ -38,8 +41,12 @@ def kept_tokens(
         parts.append(anywhere(algebra, algebra("Not", is_negligible), HEAD))
         parts.append(anywhere(algebra, anywhere(algebra, algebra("And", needed, own.blind), HEAD)))
     # Not every op takes an empty tensor, so if no token is needed they all stay.
-    lowest = recipe.make("ReduceMin", [least], FLOAT32, (1,) * 4)
-    return real, reduce(either, dict.fromkeys(parts), algebra("Less", number(-level), lowest))
+    is_empty = algebra("Less", number(-level), _minimum(least))
+    return real, reduce(either, dict.fromkeys(parts), is_empty)
+
+
+def _minimum(x: Recipe) -> Recipe:
+    return x if x.shape == (1,) * 4 else recipe.make("ReduceMin", [x], FLOAT32, (1,) * 4)
 
 
 def anywhere(algebra: Algebra, mask: Recipe, axis: int = KEY) -> Recipe:
