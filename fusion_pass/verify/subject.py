@@ -21,6 +21,9 @@ class Subject(Protocol):
 
     def has_halves(self) -> bool: ...
 
+    def rounds_elsewhere(self) -> bool:
+        """Whether layers other than the attention may round to 16 bits where the source's don't."""
+
     def runner(self) -> Run:
         """With no lossy optimisation. This and the runs raise ModelError."""
 

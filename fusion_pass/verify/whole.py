@@ -14,6 +14,7 @@ import numpy as np
 from fusion_pass.errors import MismatchError, ModelError
 from fusion_pass.graph.kinds import draws_random_numbers
 from fusion_pass.graph.view import BFLOAT16, FLOAT16, Feed, Graph, Unknown, Value
+from fusion_pass.match.layouts.axes import RESHAPES
 from fusion_pass.report import Verification
 from fusion_pass.verify import memory
 from fusion_pass.verify.compare import difference, is_telling
@@ -24,6 +25,7 @@ from fusion_pass.verify.subject import NUDGE, Run, Subject
 
 TOLERANCE = 1e-4  # a difference that needs no explaining, relative to an output's largest value
 _UNEVEN_TRIES = 12  # each costs a run of the source, if only up to a node that fails
+_COPIES = RESHAPES | {"Constant", "Expand", "Gather", "Slice", "Transpose"}  # they round nothing
 _ONE_ULP = {np.dtype(np.float32): 2**-23, FLOAT16: 2**-10, BFLOAT16: 2**-7}
 
 
@@ -153,7 +155,7 @@ class Baseline:
         got = self.run(fused)
         if missing := [name for name in self._outputs if name not in got[0]]:
             raise MismatchError(f'it lacks the output "{missing[0]}"')
-        ulp = max([2**-23, *(_ONE_ULP.get(value.dtype, 0) for value in tensors if value.dtype)])
+        ulp = self._ulp(fused, tensors)
         against = partial(self._judge_against, tensors, ulp, nudge)
         errors, blank = self._errors(got, self.tensors), self._is_blank(self.tensors)
         error = max(errors.values())
@@ -169,6 +171,13 @@ class Baseline:
                         raise
             return against(self.tensors, errors, allowed, wide=False)
         return against(self.tensors, errors, TOLERANCE, wide=False)
+
+    def _ulp(self, fused: Subject, tensors: Sequence[Value]) -> float:
+        """Of the coarsest type in which the fused model may round otherwise than the source."""
+        if fused.rounds_elsewhere():
+            computing = (node for node in self._view.nodes if node.op not in _COPIES)
+            tensors = [*tensors, *(value for node in computing for value in node.outputs)]
+        return max([2**-23, *(_ONE_ULP.get(value.dtype, 0) for value in tensors if value.dtype)])
 
     def _judge_against(
         self,

@@ -14,7 +14,7 @@ from fusion_pass.progress import silent
 from fusion_pass.verify import memory
 from fusion_pass.verify.compare import difference
 from models import exported
-from models.net import Net
+from models.net import MIN, Net
 from tests.support import D, assert_fuses, normal, plain_attention, qkv, qkv_feed
 
 
@@ -115,6 +115,28 @@ def test_float32_attention_in_a_float16_model_is_no_mismatch_but_a_real_change_i
     wrong = fusion_pass.fuse(rounded_after_attention(width, 1.01), verify=False).model
     with pytest.raises(fusion_pass.MismatchError, match="differs by"):
         verify_pair(source, wrong, None, silent)
+
+
+def pooled_in_float16(factor=1.0, *, only_stored=False):
+    """The attention is float32. With `only_stored`, just a table of embeddings is float16."""
+    net, dtype = Net(), np.float32 if only_stored else np.float16
+    ids, mask = (net.input(x, ["b", "s"], np.int64) for x in ("input_ids", "attention_mask"))
+    x = net.unsqueeze(net.cast(net.Gather(normal(50, D, dtype=np.float16), ids)), 1)
+    bias = net.Mul(net.Sub(1.0, net.cast(net.unsqueeze(mask, 1, 2))), MIN)
+    y = net.Squeeze(net.attention(x, x, x, lambda s: net.Add(net.Mul(s, 0.1), bias)), [1])
+    y = net.Mul(net.cast(net.Mul(y, factor), dtype), net.cast(net.unsqueeze(mask, 2), dtype))
+    return net.model(net.ReduceSum(y, [1], keepdims=0))
+
+
+@pytest.mark.parametrize(("only_stored", "factor"), [(False, 1.02), (True, 1.003)])
+def test_rounding_that_packing_moves_is_no_mismatch_but_a_real_change_is(only_stored, factor):
+    source = pooled_in_float16(only_stored=only_stored)
+    result = fusion_pass.fuse(source)
+    assert result.report.sites[0].packed
+    assert verify_pair(source, result.model, None, silent).error < 2**-10
+    wrong = fusion_pass.fuse(pooled_in_float16(factor, only_stored=only_stored), verify=False)
+    with pytest.raises(fusion_pass.MismatchError, match="differs by"):
+        verify_pair(source, wrong.model, None, silent)
 
 
 @pytest.mark.parametrize(

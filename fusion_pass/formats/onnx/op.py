@@ -109,6 +109,11 @@ def set_inputs(node: ir.Node, inputs: list[ir.Value]) -> None:
         node.replace_input_with(index, value)
 
 
+def has_packed_op(proto: onnx.ModelProto) -> bool:
+    attributes = (a for node in filter(is_ours, all_nodes(proto)) for a in node.attribute)
+    return any(a.name == "inputs" and b"slots" in a.s.split() for a in attributes)
+
+
 def precisions(proto: onnx.ModelProto) -> list[str]:
     """The mode of each fused op in a model."""
     return [attribute.s.decode(errors="replace") for _, attribute in _precision_attributes(proto)]

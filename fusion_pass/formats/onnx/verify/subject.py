@@ -8,7 +8,7 @@ from functools import partial
 
 import onnx
 
-from fusion_pass.formats.onnx.op import precisions, with_precisions
+from fusion_pass.formats.onnx.op import has_packed_op, precisions, with_precisions
 from fusion_pass.formats.onnx.save import weight_bytes
 from fusion_pass.formats.onnx.sessions import Runner
 from fusion_pass.formats.onnx.verify import variants
@@ -33,6 +33,10 @@ class OnnxSubject:
 
     def has_halves(self) -> bool:
         return variants.has_halves(self.proto)
+
+    def rounds_elsewhere(self) -> bool:
+        """ONNX Runtime keeps a chain of 16-bit ops in float32, but rounds where packing cuts it."""
+        return has_packed_op(self.proto)
 
     def runner(self) -> Run:
         run, padding = self._session(), self.padding

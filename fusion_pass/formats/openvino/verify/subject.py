@@ -48,6 +48,10 @@ class OpenVinoSubject:
         nodes = (n for n in all_nodes(self.model) if not isinstance(n, ov.op.Constant))
         return any(map(_is_half, (port for node in nodes for port in node.outputs())))
 
+    def rounds_elsewhere(self) -> bool:
+        """No: every layer runs in float32."""
+        return False
+
     def runner(self) -> Run:
         device = self.device or "CPU"
         # The CPU plugin's own attention fusion is wrong for some layouts and lengths.
