@@ -175,6 +175,18 @@ def test_a_padded_key_that_is_nearly_as_strong_as_its_rows_real_ones_keeps_its_w
     assert_close(run(result.model, feed), [want * (biases > -9000)[:, None, :, None]], 2e-3)
 
 
+@pytest.mark.parametrize(("dtype", "heads", "weak"), [(np.float32, 1, 0.4), (np.int64, 2, 0)])
+def test_a_weak_real_key_keeps_no_padding_in_the_other_rows(dtype, heads, weak):
+    net = Net()
+    x, mask = net.input("x", ["b", 4, 2, WIDTH]), net.input("mask", ["b", heads, 1, 4], dtype)
+    q, bias = net.Transpose(x, perm=[0, 2, 1, 3]), net.Mul(net.Sub(1.0, net.cast(mask)), -1e4)
+    y = net.Transpose(net.attention(q, q, q, lambda s: net.Add(s, bias)), perm=[0, 2, 1, 3])
+    feed = {"x": normal(3, 4, 2, WIDTH), "mask": np.tile(dtype([1, 1, 0, 0]), (3, heads, 1, 1))}
+    feed["mask"][0, 0, 0, 1] = weak
+    result = fusion_pass.fuse(net.model(y), verify=False, unspecified_padding=True)
+    assert tokens_computed(result.model, feed) == 4 + 2 + 2
+
+
 def test_a_position_that_is_chosen_by_the_states_themselves_ends_the_region():
     e = Encoder()
     best = e.net.ArgMax(e.net.Mul(e.hidden, weights(e)), axis=1)

@@ -9,7 +9,7 @@ from functools import partial, reduce
 from fusion_pass.graph.recipes import recipe
 from fusion_pass.graph.recipes.expressions import HEAD, KEY, Algebra, varies
 from fusion_pass.graph.recipes.recipe import Recipe
-from fusion_pass.graph.view import FLOAT32
+from fusion_pass.graph.view import FLOAT32, is_float
 from fusion_pass.op.decomposition import LOWEST, number
 from fusion_pass.passes.packing.padding import Padding
 
@@ -30,10 +30,13 @@ def kept_tokens(
         seen = either(real, algebra("And", needed, algebra("Not", anywhere(algebra, real))))
     for own in paddings:
         gains = algebra.plain("Where", seen, own.gain, number(-LOWEST), dtype=FLOAT32)
-        # Real keys gain much alike, so one bound serves every row, and spares a reduction below.
-        # A padded key that is read would drag that bound down, and keep the padding of all rows.
-        by_row = recipe.make("RowMinimum", [gains], FLOAT32, (*gains.shape[:KEY], 1))
-        least = _minimum(gains) if needed is real else by_row
+        # One bound for all rows spares a reduction below, but a single weak key would then keep
+        # every row's padding. There is none if just one mask of integers picks the keys.
+        is_plain = seen is algebra("Less", number(level), own.gain)
+        if is_plain and not any(is_float(x.dtype) for x in own.inputs):
+            least = _minimum(gains)
+        else:
+            least = recipe.make("RowMinimum", [gains], FLOAT32, (*gains.shape[:KEY], 1))
         most = (
             algebra("Max", own.gain, number(own.ceiling)) if own.ceiling > -math.inf else own.gain
         )
