@@ -14,7 +14,6 @@ import numpy as np
 from fusion_pass.errors import MismatchError, ModelError
 from fusion_pass.graph.kinds import draws_random_numbers
 from fusion_pass.graph.view import BFLOAT16, FLOAT16, Feed, Graph, Unknown, Value
-from fusion_pass.match.layouts.axes import RESHAPES
 from fusion_pass.report import Verification
 from fusion_pass.verify import memory
 from fusion_pass.verify.compare import difference, is_telling
@@ -25,7 +24,6 @@ from fusion_pass.verify.subject import NUDGE, Run, Subject
 
 TOLERANCE = 1e-4  # a difference that needs no explaining, relative to an output's largest value
 _UNEVEN_TRIES = 12  # each costs a run of the source, if only up to a node that fails
-_COPIES = RESHAPES | {"Constant", "Expand", "Gather", "Slice", "Transpose"}  # they round nothing
 _ONE_ULP = {np.dtype(np.float32): 2**-23, FLOAT16: 2**-10, BFLOAT16: 2**-7}
 
 
@@ -65,8 +63,10 @@ class Baseline:
                 self.feeds.append(feed)
                 self.tensors.append({**feed, **outputs})
                 self._summary.steps += 1
-        # For each output, in the source's types and in float32: how far nudges have moved it.
-        self._moved: dict[bool, dict[str, float]] = defaultdict(lambda: defaultdict(float))
+        # For each output, by whether it is widened and by the ulp: how far nudges have moved it.
+        self._moved: dict[tuple[bool, float], dict[str, float]] = defaultdict(
+            lambda: defaultdict(float)
+        )
 
     def _add(self, run: Run, feed: Feed) -> None:
         self.tensors.append({**feed, **run(feed)})
@@ -106,13 +106,16 @@ class Baseline:
         if node := next(filter(draws_random_numbers, self._view.all_nodes()), None):
             raise Uncheckable(f"it draws random numbers in {node}")
 
-    def run(self, other: Subject) -> list[dict[str, Any]]:
+    def run(self, other: Subject, *, wide: bool = False) -> list[dict[str, Any]]:
         """Another model's outputs on the same inputs."""
         try:
             run = other.runner()
-            return [run(feed) for feed in self.feeds]
+            got = [run(widened_feed(feed) if wide else feed) for feed in self.feeds]
         except ModelError as error:
             raise MismatchError(f"it fails where the source runs: {error}") from error
+        if missing := [name for name in self._outputs if name not in got[0]]:
+            raise MismatchError(f'it lacks the output "{missing[0]}"')
+        return got
 
     def compare(self, fused: Subject, tensors: Sequence[Value], nudge: float) -> Verification:
         """Compares a model as it is written, and then in each way that users run it.
@@ -151,11 +154,23 @@ class Baseline:
         return True
 
     def _judge(self, fused: Subject, tensors: Sequence[Value], nudge: float) -> Verification:
+        ulp = _ulp(tensors)
+        try:
+            return self._judge_within(fused, tensors, ulp, nudge)
+        except MismatchError:
+            coarse = _ulp(value for node in self._view.nodes for value in node.outputs)
+            if not (coarse > ulp and fused.rounds_elsewhere() and (truth := self._float32_results)):
+                raise
+        # It is only the other layers' rounding if the difference is gone in float32.
+        errors = self._errors(self.run(fused.widened(), wide=True), truth)
+        self._judge_against(tensors, ulp, nudge, truth, errors, TOLERANCE, wide=True)
+        return self._judge_within(fused, tensors, coarse, nudge)
+
+    def _judge_within(
+        self, fused: Subject, tensors: Sequence[Value], ulp: float, nudge: float
+    ) -> Verification:
         """Each output is judged by itself, since one may amplify rounding and another not."""
         got = self.run(fused)
-        if missing := [name for name in self._outputs if name not in got[0]]:
-            raise MismatchError(f'it lacks the output "{missing[0]}"')
-        ulp = self._ulp(fused, tensors)
         against = partial(self._judge_against, tensors, ulp, nudge)
         errors, blank = self._errors(got, self.tensors), self._is_blank(self.tensors)
         error = max(errors.values())
@@ -171,13 +186,6 @@ class Baseline:
                         raise
             return against(self.tensors, errors, allowed, wide=False)
         return against(self.tensors, errors, TOLERANCE, wide=False)
-
-    def _ulp(self, fused: Subject, tensors: Sequence[Value]) -> float:
-        """Of the coarsest type in which the fused model may round otherwise than the source."""
-        if fused.rounds_elsewhere():
-            computing = (node for node in self._view.nodes if node.op not in _COPIES)
-            tensors = [*tensors, *(value for node in computing for value in node.outputs)]
-        return max([2**-23, *(_ONE_ULP.get(value.dtype, 0) for value in tensors if value.dtype)])
 
     def _judge_against(
         self,
@@ -198,7 +206,7 @@ class Baseline:
         doubtful = {name: error for name, error in errors.items() if error > allowed}
         if not doubtful:
             return summary
-        moved = self._moved[wide]
+        moved = self._moved[wide, ulp]
         if any(error > 4 * moved[name] for name, error in doubtful.items()):
             nudged = self._source.nudged(tensors)
             run = (nudged.widened() if wide else nudged).runner()
@@ -252,6 +260,10 @@ class Baseline:
             return [run(widened_feed(feed)) for feed in self.feeds]
         except ModelError:
             return None
+
+
+def _ulp(values: Iterable[Value]) -> float:
+    return max([2**-23, *(_ONE_ULP.get(value.dtype, 0) for value in values if value.dtype)])
 
 
 def _nudges(least: float) -> list[float]:

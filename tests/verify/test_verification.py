@@ -117,9 +117,9 @@ def test_float32_attention_in_a_float16_model_is_no_mismatch_but_a_real_change_i
         verify_pair(source, wrong, None, silent)
 
 
-def pooled_in_float16(factor=1.0, *, only_stored=False):
-    """The attention is float32. With `only_stored`, just a table of embeddings is float16."""
-    net, dtype = Net(), np.float32 if only_stored else np.float16
+def pooled(dtype, factor=1.0):
+    """Float16 embeddings, a float32 attention, and a masked sum in `dtype`."""
+    net = Net()
     ids, mask = (net.input(x, ["b", "s"], np.int64) for x in ("input_ids", "attention_mask"))
     x = net.unsqueeze(net.cast(net.Gather(normal(50, D, dtype=np.float16), ids)), 1)
     bias = net.Mul(net.Sub(1.0, net.cast(net.unsqueeze(mask, 1, 2))), MIN)
@@ -128,15 +128,14 @@ def pooled_in_float16(factor=1.0, *, only_stored=False):
     return net.model(net.ReduceSum(y, [1], keepdims=0))
 
 
-@pytest.mark.parametrize(("only_stored", "factor"), [(False, 1.02), (True, 1.003)])
-def test_rounding_that_packing_moves_is_no_mismatch_but_a_real_change_is(only_stored, factor):
-    source = pooled_in_float16(only_stored=only_stored)
-    result = fusion_pass.fuse(source)
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+def test_rounding_that_packing_moves_is_no_mismatch_but_a_real_change_is(dtype):
+    result = fusion_pass.fuse(source := pooled(dtype))
     assert result.report.sites[0].packed
     assert verify_pair(source, result.model, None, silent).error < 2**-10
-    wrong = fusion_pass.fuse(pooled_in_float16(factor, only_stored=only_stored), verify=False)
+    wrong = fusion_pass.fuse(pooled(dtype, 1.006), verify=False).model  # within 8 ulps
     with pytest.raises(fusion_pass.MismatchError, match="differs by"):
-        verify_pair(source, wrong.model, None, silent)
+        verify_pair(source, wrong, None, silent)
 
 
 @pytest.mark.parametrize(
